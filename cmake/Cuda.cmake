@@ -1,0 +1,28 @@
+# Sets KVTIER_HAVE_CUDA, and enables the CUDA language if a toolkit is present.
+set(KVTIER_HAVE_CUDA OFF)
+if(KVTIER_CUDA)
+  find_package(CUDAToolkit 12.0 QUIET)
+endif()
+
+if(KVTIER_CUDA AND CUDAToolkit_FOUND)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    # The last entry carries PTX too, for later cards.
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100)
+    else()
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90)
+    endif()
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  # CMake 3.25 drops the standard's flag for CUDA.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;-lineinfo;--expt-relaxed-constexpr>")
+  set(KVTIER_HAVE_CUDA ON)
+  add_compile_definitions(KVTIER_HAVE_CUDA)
+  message(STATUS "kvtier: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
+else()
+  message(STATUS "kvtier: leaving out the CUDA device (KVTIER_CUDA is off, or no toolkit 12+ found)")
+endif()

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "kvtier/device_pool.h"
+#include "kvtier/pool.h"
+
+namespace kvtier {
+
+// The order of host memory, for L layers, G pages of P tokens, and N = G * P slots. [K,V] stands
+// for a layer's planes, however many it has. The last three are byte-compatible with SGLang.
+enum class HostLayout {
+  kPageMajor,        // [G][L][K,V][P][row]
+  kLayerFirst,       // [K,V][L][N][row]
+  kPageFirst,        // [K,V][N][L][row]
+  kPageFirstDirect,  // [K,V][G][L][P][row]
+};
+
+// "page_major", "layer_first", "page_first" or "page_first_direct".
+const char* HostLayoutName(HostLayout layout);
+
+struct HostPoolOptions {
+  // The size: set exactly one. `ratio` multiplies the device pool's pages. `bytes` is rounded down
+  // to whole pages.
+  double ratio = 0;
+  int64_t bytes = 0;
+  int64_t pages = 0;
+  HostLayout layout = HostLayout::kPageMajor;
+  // How many processes on this machine, or in this container, each create such a pool.
+  int ranks_on_machine = 1;
+};
+
+// KV pages in pinned host memory, for the device and geometry of a device pool.
+class HostPool : public Pool {
+ public:
+  // Allocates zeroed memory on the device's NUMA node. A size that the machine or its container
+  // cannot hold is refused before anything is pinned. In kPageMajor, pages of 64 KiB or more are
+  // padded to a multiple of 4 KiB, so that disks can read straight into them.
+  static absl::StatusOr<HostPool> Create(const DevicePool& device_pool,
+                                         const HostPoolOptions& options);
+
+  // Uses the engine's host memory, and pins the parts that are not pinned yet. What the engine
+  // pinned itself must stay pinned while the pool lives.
+  static absl::StatusOr<HostPool> Borrow(const DevicePool& device_pool, BorrowedMemory memory);
+  // The same for one buffer that holds `pages` pages in `layout`, with no padding.
+  static absl::StatusOr<HostPool> Borrow(const DevicePool& device_pool, HostLayout layout,
+                                         void* buffer, int64_t pages,
+                                         std::shared_ptr<void> owner = nullptr);
+
+  // Empty for memory that was borrowed plane by plane.
+  std::optional<HostLayout> layout() const;
+
+ private:
+  using Pool::Pool;
+};
+
+}  // namespace kvtier

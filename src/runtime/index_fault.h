@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace kvtier::internal {
+
+// How a kernel reports an index that is out of range: in pinned memory, with one 16-byte store, so
+// that the fields agree whichever thread writes last.
+struct alignas(16) IndexFault {
+  int64_t value = 0;
+  int32_t position = 0;
+  int32_t list = 0;  // which of the call's lists, from 1; 0 while there is no fault
+};
+
+}  // namespace kvtier::internal
