@@ -39,6 +39,10 @@ target_link_libraries(kvtier
 
 add_subdirectory(src/core)
 
+if(KVTIER_BUILD_PROGRAMS AND EXISTS ${PROJECT_SOURCE_DIR}/src/runtime/CMakeLists.txt)
+  add_subdirectory(benchmarks)
+endif()
+
 if(KVTIER_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,10 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+add_executable(kvtier-bench harness.cc main.cc)
+target_link_libraries(kvtier-bench
+  PRIVATE kvtier absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+# Nothing in it is timed, and its headers are slow to optimise.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+# Files of cases, in the order in which they run.
