@@ -1,0 +1,86 @@
+#include "kvtier/page_store.h"
+
+#include <exception>
+
+#include "absl/time/clock.h"
+#include "core/status.h"
+
+namespace kvtier {
+namespace {
+
+absl::Status Check(std::string_view key) {
+  return internal::CheckRange("a key's length", key.size(), 1, PageStore::kMaxKeyBytes);
+}
+
+template <typename Item>
+absl::Status Check(const Item& item) {
+  KVTIER_RETURN_IF_ERROR(Check(item.key));
+  KVTIER_RETURN_IF_ERROR(
+      internal::CheckRange("a page's length", item.page.size(), 1, PageStore::kMaxPageBytes));
+  if (item.page.data() == nullptr) return internal::InvalidArgument("a page's address is null");
+  return absl::OkStatus();
+}
+
+template <typename Item>
+using Operation = void (PageStore::*)(absl::Span<const Item>, absl::Time, absl::Span<absl::Status>);
+
+// Returns why the operation did not run to its end.
+template <typename Item>
+absl::Status Attempt(PageStore& store, Operation<Item> operation, absl::Span<const Item> items,
+                     absl::Time deadline, absl::Span<absl::Status> results) {
+  if (absl::Now() >= deadline) return absl::DeadlineExceededError("the deadline has passed");
+  try {
+    (store.*operation)(items, deadline, results);
+    return absl::OkStatus();
+  } catch (const std::exception& error) {
+    return absl::InternalError(absl::StrCat("the store threw an exception: ", error.what()));
+  } catch (...) {
+    return absl::InternalError("the store threw an exception");
+  }
+}
+
+template <typename Item>
+std::vector<absl::Status> Call(PageStore& store, Operation<Item> operation,
+                               absl::Span<const Item> items, absl::Time deadline) {
+  std::vector<absl::Status> results;
+  if (items.empty()) return results;
+  for (const Item& item : items) {
+    if (const absl::Status status = Check(item); !status.ok()) {
+      results.assign(items.size(), status);
+      return results;
+    }
+  }
+  const absl::Status unset = absl::InternalError("the store gave no result for this key");
+  results.assign(items.size(), unset);
+  if (Attempt(store, operation, items, deadline, absl::MakeSpan(results)).ok()) return results;
+
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (results[i] != unset) continue;
+    const absl::Status status =
+        Attempt(store, operation, items.subspan(i, 1), deadline, {&results[i], 1});
+    if (!status.ok()) results[i] = status;
+  }
+  return results;
+}
+
+}  // namespace
+
+std::vector<absl::Status> PageStore::Contains(absl::Span<const std::string_view> keys,
+                                              absl::Time deadline) {
+  return Call(*this, &PageStore::DoContains, keys, deadline);
+}
+
+std::vector<absl::Status> PageStore::Get(absl::Span<const Read> reads, absl::Time deadline) {
+  return Call(*this, &PageStore::DoGet, reads, deadline);
+}
+
+std::vector<absl::Status> PageStore::Put(absl::Span<const Write> writes, absl::Time deadline) {
+  return Call(*this, &PageStore::DoPut, writes, deadline);
+}
+
+std::vector<absl::Status> PageStore::Erase(absl::Span<const std::string_view> keys,
+                                           absl::Time deadline) {
+  return Call(*this, &PageStore::DoErase, keys, deadline);
+}
+
+}  // namespace kvtier
