@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "kvtier/page_key.h"
+#include "kvtier/transfer_engine.h"
+
+namespace kvtier {
+
+enum class Tier { kDevice, kHost };
+
+// Bucket i counts times below 2^i microseconds that no earlier bucket counts. The last bucket also
+// takes all longer times.
+struct LatencyHistogram {
+  static constexpr int kBuckets = 28;
+
+  std::array<int64_t, kBuckets> counts{};
+  absl::Duration sum;
+
+  int64_t count() const;
+  // The upper bound of the bucket that holds this quantile, from 0 to 1. Zero if there is none.
+  absl::Duration Quantile(double quantile) const;
+};
+
+struct TierStats {
+  // Now. A page of the pool is free, evictable, or held by a handle or as padding.
+  int64_t pages = 0;
+  int64_t free_pages = 0;
+  int64_t evictable_pages = 0;
+  // Pages that a request can find, held or not.
+  int64_t cached_pages = 0;
+
+  // Totals since the cache was created. Hits count when their sequence begins.
+  int64_t hit_tokens = 0;
+  int64_t evictions = 0;
+};
+
+struct CacheStats {
+  // The sequences begun, and their prompts' tokens.
+  int64_t requests = 0;
+  int64_t input_tokens = 0;
+  TierStats device;
+  TierStats host;
+  // Pages that were not backed up because every host page was held or the transfer was refused.
+  int64_t dropped_backups = 0;
+  // From the call that queued a transfer to its end.
+  LatencyHistogram backup_latency;
+  LatencyHistogram load_latency;
+  // Bytes, busy time and run lengths in each direction.
+  TransferStats transfers;
+};
+
+// A page has entered or left a tier. Parents enter before their children and leave after them.
+struct CacheEvent {
+  enum class Kind { kStored, kRemoved };
+
+  Kind kind = Kind::kStored;
+  Tier tier = Tier::kDevice;
+  PageKey key;
+  // Empty for a request's first page.
+  std::optional<PageKey> parent;
+};
+
+struct CacheEvents {
+  // Oldest first.
+  std::vector<CacheEvent> events;
+  // How many older events overflowed the feed since it was last read. Unless it is 0, the reader's
+  // picture of the cache is out of date.
+  int64_t lost = 0;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "kvtier/cache_stats.h"
+#include "kvtier/device_pool.h"
+#include "kvtier/host_pool.h"
+#include "kvtier/page_hasher.h"
+#include "kvtier/page_index.h"
+#include "kvtier/sequence.h"
+#include "kvtier/step.h"
+#include "kvtier/transfer_engine.h"
+
+namespace kvtier {
+
+namespace internal {
+struct CacheState;
+}
+
+// When a full page is backed up. Those of its ancestors that the host lacks go with it.
+enum class BackupPolicy {
+  kWriteThrough,  // when it is committed
+  kWriteBack,     // when the device evicts it
+  kSelective,     // when a second request uses it on the device
+};
+
+struct KvCacheOptions {
+  ModelIdentity identity{};
+  BackupPolicy backup = BackupPolicy::kWriteThrough;
+  // For both tiers, each of which evicts on its own.
+  EvictionPolicy eviction = EvictionPolicy::kLearned;
+  // Its observer must not call the cache or own one of its handles.
+  TransferOptions transfer{};
+  // How many events the feed keeps for TakeEvents, up to 2^24. 0 turns it off.
+  int64_t max_events = 0;
+};
+
+// A prefix cache over a device pool and a host pool: tokens in, page tables out.
+//
+// Answers depend only on the calls made, never on how far a transfer has got, so ranks that make
+// the same calls stay alike. Calls queue work and return; only Drain waits for it. Bad input
+// changes nothing. Once a transfer has ended with an error, the device counts as failed: calls
+// that would find or compute pages return that error, and handles can still be dropped.
+//
+// Copies share the cache. Thread-safe. When the last copy and the last of its handles are dropped,
+// the cache waits for its transfers and returns its pages to the pools.
+class KvCache {
+ public:
+  // The cache takes pages from the pools' allocators as it needs them. Each pool may have at most
+  // 2^28 pages, and serves one cache.
+  static absl::StatusOr<KvCache> Create(const DevicePool& device_pool, const HostPool& host_pool,
+                                        const KvCacheOptions& options = {});
+
+  // Finds and holds the longest cached run of whole pages that leaves at least one of `tokens` to
+  // compute. Copies `tokens`, of which there are from 1 to 2^30.
+  absl::StatusOr<Prefix> Match(absl::Span<const Token> tokens,
+                               const RequestScope& scope = {}) const;
+  // What Match would find, with no side effects.
+  absl::StatusOr<Hit> Lookup(absl::Span<const Token> tokens, const RequestScope& scope = {}) const;
+  // Like Match, but up to the last token: keeps what is cached now of a system prompt, say, in the
+  // tiers that have it, for as long as the result lives.
+  absl::StatusOr<Prefix> Pin(absl::Span<const Token> tokens, const RequestScope& scope = {}) const;
+
+  // Starts the request. It takes no page yet. FailedPrecondition if the weights version has changed
+  // since the match.
+  absl::StatusOr<Sequence> Begin(Prefix prefix) const;
+
+  // Finds device pages for the whole batch and starts at most one load, or answers
+  // ResourceExhausted and changes nothing. Work queued on `stream` from now on may use the step's
+  // pages, after Step::WaitLayer. A sequence is in one open step at a time, and may run ahead of
+  // its known tokens. Refuses a stream that is being captured.
+  absl::StatusOr<Step> Prepare(absl::Span<const StepItem> batch, Stream stream) const;
+  // The device pages that Prepare could have now: the free ones and the evictable ones.
+  int64_t available_pages() const;
+
+  // From now on, matches find only pages computed under `version`. Clears both tiers. Sequences
+  // that have begun keep their pages and may go on, but nothing more of theirs is cached.
+  absl::Status SetWeightsVersion(const std::string& version) const;
+  // Removes the tier's pages, without backing them up, except those that a handle holds.
+  absl::Status Clear(Tier tier) const;
+  // Blocks until the transfers queued so far have ended, or returns DeadlineExceeded.
+  absl::Status Drain(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+  CacheStats stats() const;
+  // Empties the feed of events.
+  CacheEvents TakeEvents() const;
+
+  const DevicePool& device_pool() const;
+  const HostPool& host_pool() const;
+
+ private:
+  friend struct internal::Access;
+  explicit KvCache(std::shared_ptr<internal::CacheState> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<internal::CacheState> impl_;
+};
+
+}  // namespace kvtier

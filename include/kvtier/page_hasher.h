@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kvtier/geometry.h"
+#include "kvtier/page_key.h"
+
+namespace kvtier {
+
+using Token = int32_t;
+
+// Whose KV a page holds. Strings may hold any bytes.
+struct ModelIdentity {
+  std::string model{};
+  std::string weights_version{};
+  // The tensor-parallel shard. An MLA geometry ignores it: its pages are equal on all ranks.
+  int rank = 0;
+  int ranks = 1;
+  // The model's layer that is the geometry's layer 0, under pipeline parallelism.
+  int first_layer = 0;
+};
+
+// An image or a sound, for which the tokens from `position` on are only placeholders.
+struct Media {
+  std::string digest{};
+  int64_t position = 0;
+  int64_t tokens = 0;
+};
+
+// What, besides its tokens, decides a request's KV or who may share it.
+struct RequestScope {
+  // A digest or version of the adapter's content, not its name. Empty for none.
+  std::string adapter{};
+  // Only requests with equal salts share pages.
+  std::string salt{};
+  // By ascending position, without overlap. Pages before an item's first do not depend on it.
+  std::vector<Media> media{};
+};
+
+// Derives page keys, equal in every process and on every machine. An immutable value.
+class PageHasher {
+ public:
+  static absl::StatusOr<PageHasher> Create(const ModelIdentity& identity,
+                                           const KvGeometry& geometry);
+
+  // One key for each full page of a request's `tokens`.
+  absl::StatusOr<std::vector<PageKey>> Keys(absl::Span<const Token> tokens,
+                                            const RequestScope& scope = {}) const;
+  // The same from an engine's own digest of each page. These never equal keys made from tokens.
+  absl::StatusOr<std::vector<PageKey>> KeysFromDigests(absl::Span<const std::string> digests,
+                                                       const RequestScope& scope = {}) const;
+  // Adds the keys that `keys` lacks, for a request that has grown since they were derived.
+  absl::Status Extend(absl::Span<const Token> tokens, const RequestScope& scope,
+                      std::vector<PageKey>& keys) const;
+
+ private:
+  PageHasher(const PageKey& root, int page_size) : root_(root), page_size_(page_size) {}
+
+  PageKey root_;
+  int page_size_;
+};
+
+}  // namespace kvtier

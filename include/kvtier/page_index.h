@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kvtier/page_key.h"
+#include "kvtier/types.h"
+
+namespace kvtier {
+
+enum class EvictionPolicy {
+  kLearned,  // learns from the traffic which pages are used again
+  kLru,
+};
+
+struct PageIndexOptions {
+  // The index hands out page ids from 0 to `pages - 1`. At most 2^28.
+  int64_t pages = 0;
+  // Tokens in a page, which the policy takes as its scale.
+  int page_size = 16;
+  EvictionPolicy eviction = EvictionPolicy::kLearned;
+};
+
+struct Reservation {
+  // The keys to write, the page for each, and the place of each in the list that was given.
+  std::vector<PageKey> keys;
+  std::vector<PageId> pages;
+  std::vector<int64_t> positions;
+  // How many keys at the end of the list were left out because every page was held.
+  int64_t unplaced = 0;
+  // The published keys that made way.
+  std::vector<PageKey> evicted;
+};
+
+struct PageIndexStats {
+  int64_t pages = 0;
+  int64_t free_pages = 0;
+  // Pages that are neither held nor reserved, and have no descendant that is.
+  int64_t evictable_pages = 0;
+  int64_t evictions = 0;
+};
+
+// Maps keys to the page ids of one tier, and decides what to evict. It knows no device and no
+// bytes. Any distinct 32-byte values serve as keys, an engine's own block hashes included.
+//
+// A page is never evicted while it is held or reserved, nor before its descendants. Answers depend
+// only on the calls made. A call that fails changes nothing. Copies share the index. Thread-safe.
+//
+// One request, with one key for each of its full pages:
+//   pages = index.Hold(keys);       // read these
+//   fresh = index.Reserve(keys);    // write fresh.pages, then index.Publish(fresh.keys)
+//   index.Touch(keys);
+//   index.Release(keys.first(pages.size()));
+class PageIndex {
+ public:
+  static absl::StatusOr<PageIndex> Create(const PageIndexOptions& options);
+
+  // How many of `keys`, from the first, are published. No side effects.
+  int64_t Lookup(absl::Span<const PageKey> keys) const;
+  // Holds those keys and returns their pages.
+  std::vector<PageId> Hold(absl::Span<const PageKey> keys) const;
+  // Undoes one hold of each key.
+  absl::Status Release(absl::Span<const PageKey> keys) const;
+
+  // Finds pages, in long runs, for those of `keys` that are neither published nor reserved,
+  // evicting as needed. Each key is the child of the one before it, and the first is the child of
+  // `parent` if the index has that. Reserved keys are no hits until they are published.
+  absl::StatusOr<Reservation> Reserve(absl::Span<const PageKey> keys,
+                                      const std::optional<PageKey>& parent = {}) const;
+  // End the reservation of each key: its page has been written, or will not be.
+  absl::Status Publish(absl::Span<const PageKey> keys) const;
+  absl::Status Abandon(absl::Span<const PageKey> keys) const;
+
+  // Tells the policy that one request used `keys`. Call it once for each request, after reserving
+  // its pages. Keys that the index lacks are skipped.
+  void Touch(absl::Span<const PageKey> keys) const;
+
+  // Frees up to `count` evictable pages and returns the keys that were published in them.
+  std::vector<PageKey> Evict(int64_t count) const;
+
+  PageIndexStats stats() const;
+
+ private:
+  struct Impl;
+  explicit PageIndex(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace kvtier
