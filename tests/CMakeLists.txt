@@ -16,3 +16,4 @@ function(kvtier_add_test name)
 endfunction()
 
 add_subdirectory(core)
+add_subdirectory(index)

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "index/eviction_policy.h"
+#include "kvtier/page_key.h"
+#include "kvtier/types.h"
+
+namespace kvtier::internal {
+
+// One tier's cached pages, as a forest in which a page's parent is the page before it. Holding an
+// entry keeps its ancestors too. The owner supplies the page ids and takes them back.
+// Deterministic. Not thread-safe.
+class EntryTable {
+ public:
+  static constexpr int64_t kMaxCapacity = int64_t{1} << 28;
+
+  enum class State : uint8_t { kPublished, kReserved, kAbandoned };
+
+  // One cache line. After an entry has left, it stays readable until the next Insert.
+  class alignas(64) Entry {
+   public:
+    const PageKey& key() const { return key_; }
+    EntryId parent() const { return parent_; }
+    bool held() const { return holds_ > 0; }
+    bool has_children() const { return children_ > 0; }
+
+    // These three are the owner's. Insert sets the page and resets the others.
+    PageId page;
+    uint32_t note;
+    State state;
+
+   private:
+    friend class EntryTable;
+
+    bool used_;
+    uint32_t hash_;
+    EntryId parent_;
+    int32_t depth_;
+    // Its own holds, plus one for each child that is held.
+    int32_t holds_;
+    // In an entry that has left, the next free entry.
+    int32_t children_;
+    PageKey key_;
+  };
+
+  static absl::StatusOr<EntryTable> Create(int64_t capacity, int page_size, EvictionPolicy policy);
+
+  Entry& operator[](EntryId id) { return entries_[id]; }
+  const Entry& operator[](EntryId id) const { return entries_[id]; }
+
+  int64_t size() const { return size_; }
+  int64_t evictable() const { return size_ - held_; }
+  int64_t evictions() const { return evictions_; }
+
+  // kNoEntry if there is none.
+  EntryId Find(const PageKey& key) const;
+  // Appends to `found` the entries of the leading keys that are published.
+  void FindRun(absl::Span<const PageKey> keys, std::vector<EntryId>& found) const;
+  // Call this before finding or inserting `keys[i]`, in ascending order, to hide memory latency.
+  void LookAhead(absl::Span<const PageKey> keys, size_t i) const;
+
+  // `key` is absent and the table is not full. The entry starts with one hold.
+  EntryId Insert(const PageKey& key, EntryId parent, PageId page);
+  // Both ignore kNoEntry.
+  void Hold(EntryId id);
+  void Unhold(EntryId id);
+  // Reports one request's entries, which are held, to the policy.
+  void Use(absl::Span<const EntryId> chain);
+
+  // Removes `count <= evictable()` entries and lists them, each before its parent.
+  std::vector<EntryId> Evict(int64_t count);
+  // The same for all evictable entries, which the policy does not take for a lack of room.
+  std::vector<EntryId> Clear();
+  // Removes an entry that is not held and has no children.
+  void Erase(EntryId id);
+
+ private:
+  // A place in the open-addressed map from keys to entries. All zero if empty.
+  struct Bucket {
+    uint32_t hash;
+    EntryId id_plus_one;
+  };
+  struct Unmap {
+    size_t bytes;
+    void operator()(void* memory) const;
+  };
+
+  EntryTable() = default;
+
+  uint32_t Home(uint32_t hash) const { return (uint64_t{hash} * bucket_count_) >> 32; }
+  uint32_t Next(uint32_t bucket) const { return bucket + 1 == bucket_count_ ? 0 : bucket + 1; }
+  void Unlink(EntryId id);
+  void EraseBucket(EntryId id);
+
+  std::unique_ptr<void, Unmap> memory_{nullptr, {0}};
+  Entry* entries_ = nullptr;
+  Bucket* buckets_ = nullptr;
+  uint32_t bucket_count_ = 0;
+  std::unique_ptr<Evictor> evictor_;
+  EntryId first_free_ = kNoEntry;
+  EntryId first_untouched_ = 0;
+  int64_t size_ = 0;
+  int64_t held_ = 0;
+  int64_t evictions_ = 0;
+};
+
+}  // namespace kvtier::internal

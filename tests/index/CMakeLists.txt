@@ -1,0 +1,1 @@
+kvtier_add_test(index page_hasher_test.cc page_index_test.cc)
