@@ -38,10 +38,13 @@ target_link_libraries(kvtier
   PRIVATE absl::flat_hash_map absl::flat_hash_set absl::str_format Threads::Threads)
 
 add_subdirectory(src/core)
+add_subdirectory(src/runtime)
+add_subdirectory(src/host_pool)
+add_subdirectory(src/device_pool)
 add_subdirectory(src/index)
 add_subdirectory(src/storage)
 
-if(KVTIER_BUILD_PROGRAMS AND EXISTS ${PROJECT_SOURCE_DIR}/src/runtime/CMakeLists.txt)
+if(KVTIER_BUILD_PROGRAMS)
   add_subdirectory(benchmarks)
 endif()
 

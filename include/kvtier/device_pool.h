@@ -26,7 +26,7 @@ class DevicePool : public Pool {
                                            BorrowedMemory memory, bool padding_page = false);
 
  private:
-  using Pool::Pool;
+  explicit DevicePool(std::shared_ptr<internal::PoolState> impl) : Pool(std::move(impl)) {}
 };
 
 }  // namespace kvtier

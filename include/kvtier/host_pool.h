@@ -15,7 +15,7 @@ namespace kvtier {
 enum class HostLayout {
   kPageMajor,        // [G][L][K,V][P][row]
   kLayerFirst,       // [K,V][L][N][row]
-  kPageFirst,        // [K,V][N][L][row]
+  kPageFirst,        // [K,V][N][L][row]; only for planes with token rows
   kPageFirstDirect,  // [K,V][G][L][P][row]
 };
 
@@ -54,7 +54,8 @@ class HostPool : public Pool {
   std::optional<HostLayout> layout() const;
 
  private:
-  using Pool::Pool;
+  friend struct internal::Access;
+  explicit HostPool(std::shared_ptr<internal::PoolState> impl) : Pool(std::move(impl)) {}
 };
 
 }  // namespace kvtier

@@ -20,8 +20,9 @@ class EventState {
   virtual ~EventState() = default;
 
   virtual Backend& backend() const = 0;
-  // Events with equal ids are reached in the order in which they were recorded.
+  // Events of one stream are reached in the order of their sequence numbers.
   virtual uint64_t stream_id() const = 0;
+  virtual uint64_t sequence() const = 0;
   // An error means that the device has failed and runs nothing more.
   virtual absl::StatusOr<bool> Reached() = 0;
   virtual absl::Status Synchronize() = 0;
@@ -32,6 +33,9 @@ class EventState {
   absl::Status Await(absl::Duration timeout);
 };
 using EventPtr = std::shared_ptr<EventState>;
+
+// More than any machine has, and far enough from 2^63 that sums of sizes cannot overflow.
+inline constexpr int64_t kMaxAllocationBytes = int64_t{1} << 48;
 
 enum class Timing { kUntimed, kTimed };
 enum class MemoryKind { kDevice, kPinned };
@@ -67,16 +71,19 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
   virtual const DeviceInfo& info() const = 0;
 
-  // Zeroed, and aligned to 256 bytes. Freeing waits for the device.
+  // Aligned to 256 bytes. Freeing waits for the device.
   virtual absl::StatusOr<std::shared_ptr<std::byte>> Allocate(MemoryKind kind, int64_t bytes) = 0;
   // Pins host memory, which kernels then reach at the same address. No copy may span two
-  // registrations. Unregistering waits for the device.
+  // registrations. AlreadyExists if part of the range is registered. Unregistering waits for the
+  // device.
   virtual absl::Status Register(AddressRange range) = 0;
   virtual void Unregister(AddressRange range) = 0;
   // The registration or pinned allocation that holds `address`, whoever made it.
   virtual std::optional<AddressRange> FindRegistration(const std::byte* address) = 0;
   // False if kernels cannot use `address`, as far as the device can tell.
   virtual bool KernelsReach(const void* address) = 0;
+  // True if one copy may span this range of device memory.
+  virtual bool IsOneAllocation(AddressRange range) = 0;
 
   // `name` shows in profilers.
   virtual absl::StatusOr<OwnedStream> CreateStream(StreamPriority priority, const char* name) = 0;
@@ -85,6 +92,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual absl::StatusOr<EventPtr> Record(Stream stream, Timing timing) = 0;
   virtual absl::Status Wait(Stream stream, const EventPtr& event) = 0;
   virtual absl::Status Copy(const StridedCopy& copy, Stream stream) = 0;
+  virtual absl::Status Zero(AddressRange range, Stream stream) = 0;
   virtual absl::Status Move(const MoveArgs& args, Stream stream) = 0;
   virtual absl::Status Enqueue(Stream stream, std::function<void()> work) = 0;
   virtual absl::Status Synchronize(Stream stream) = 0;
@@ -94,5 +102,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual uint64_t BeginRange(const char* name) = 0;
   virtual void EndRange(uint64_t range) = 0;
 };
+
+// Orders `stream`, which a caller chose, behind `event`. A null event has always been reached.
+absl::Status WaitOutsideCapture(Stream stream, const EventPtr& event);
 
 }  // namespace kvtier::internal

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "runtime/host_device.h"
+
 namespace kvtier::internal {
 
 // How a kernel reports an index that is out of range: in pinned memory, with one 16-byte store, so
@@ -11,5 +13,15 @@ struct alignas(16) IndexFault {
   int32_t position = 0;
   int32_t list = 0;  // which of the call's lists, from 1; 0 while there is no fault
 };
+
+KVTIER_HOST_DEVICE void Report(const IndexFault& fault, IndexFault* to) {
+#ifdef __CUDA_ARCH__
+  *reinterpret_cast<int4*>(to) =
+      make_int4(static_cast<int>(fault.value), static_cast<int>(fault.value >> 32), fault.position,
+                fault.list);
+#else
+  *to = fault;
+#endif
+}
 
 }  // namespace kvtier::internal

@@ -3,13 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "runtime/host_device.h"
 #include "runtime/index_fault.h"
-
-#ifdef __CUDACC__
-#define KVTIER_HOST_DEVICE __host__ __device__ __forceinline__
-#else
-#define KVTIER_HOST_DEVICE inline
-#endif
 
 // The one kernel that transfers need: for each item of a pair of index lists and each of some
 // strips, it copies one contiguous fragment between the device pool and either the host pool or
@@ -23,7 +18,7 @@ struct StripSide {
   int64_t token_stride = 0;
 };
 
-// A plane, or a range of bytes cut from each of its fragments.
+// One plane as a move sees it.
 struct Strip {
   StripSide device;
   StripSide host;
@@ -38,7 +33,7 @@ enum class Addressing : int32_t {
 };
 
 struct MoveList {
-  const void* entries = nullptr;  // in device memory; null stands for 0, 1, 2, ...
+  const void* entries = nullptr;  // in device memory
   int32_t limit = 0;              // entries must be less
   bool is_int64 = false;
   Addressing addressing = Addressing::kPages;
@@ -58,6 +53,8 @@ struct MoveArgs {
   int32_t strip_count = 0;
   // strip_count * item_count * fragment_bytes is less than 2^31.
   int32_t fragment_bytes = 0;
+  // Where the fragments start within the pools' rows, for rows that are moved in parts.
+  int64_t column = 0;
   // 1, 2, 4, 8 or 16; divides fragment_bytes and every fragment's address.
   int32_t alignment = 1;
 
@@ -93,5 +90,71 @@ class Divisor {
   uint32_t multiplier_ = 0;
   uint32_t shift_ = 0;
 };
+
+struct Place {
+  uint32_t page = 0;
+  uint32_t token = 0;
+};
+
+KVTIER_HOST_DEVICE uint64_t AddressOf(const StripSide& side, Place place) {
+  return side.base + place.page * side.page_stride + place.token * side.token_stride;
+}
+
+KVTIER_HOST_DEVICE Place PlaceOfSlot(uint32_t slot, const Divisor& page_size) {
+  const uint32_t page = page_size.Divide(slot);
+  return {page, slot - page * page_size.value()};
+}
+
+// False, after reporting it, if the item's entry in the list named by `which` is out of range.
+KVTIER_HOST_DEVICE bool FindPlace(const MoveArgs& args, int32_t which, uint32_t item,
+                                  const Divisor& page_size, Place& place) {
+  const MoveList& list = which == kDeviceList ? args.device : args.host;
+  // The entry's position, and the token within the page that it names.
+  const Place at =
+      list.addressing == Addressing::kTokensOfPages ? PlaceOfSlot(item, page_size) : Place{item, 0};
+  const int64_t entry = list.is_int64 ? static_cast<const int64_t*>(list.entries)[at.page]
+                                      : static_cast<const int32_t*>(list.entries)[at.page];
+  if (entry < 0 || entry >= list.limit) {
+    Report({entry, static_cast<int32_t>(at.page) + args.fault_position_offset, which}, args.fault);
+    return false;
+  }
+  const auto index = static_cast<uint32_t>(entry);
+  place = list.addressing == Addressing::kSlots ? PlaceOfSlot(index, page_size)
+                                                : Place{index, at.token};
+  return true;
+}
+
+// Both are 0 for a fragment that is skipped.
+struct Fragment {
+  uint64_t source = 0;
+  uint64_t destination = 0;
+};
+
+// `item` counts from `args.first_item`.
+KVTIER_HOST_DEVICE Fragment FindFragment(const MoveArgs& args, uint32_t strip_index, uint32_t item,
+                                         const Divisor& page_size) {
+  const Strip& strip = args.strips[strip_index];
+  Place place;
+  uint64_t on_device = 0;
+  if (FindPlace(args, kDeviceList, args.first_item + item, page_size, place)) {
+    on_device = AddressOf(strip.device, place) + args.column;
+  }
+  uint64_t on_host = 0;
+  if ((args.staging == nullptr || on_device == 0) &&
+      FindPlace(args, kHostList, args.first_item + item, page_size, place)) {
+    on_host = AddressOf(strip.host, place) + args.column;
+  }
+
+  uint64_t outside = on_host;
+  if (args.staging != nullptr) {
+    place = args.staged_addressing == Addressing::kSlots ? PlaceOfSlot(item, page_size)
+                                                         : Place{item, 0};
+    outside = reinterpret_cast<uint64_t>(args.staging) + AddressOf(strip.staged, place);
+    // A backup's DMA cannot skip a bad pair, so it is given the bytes that the host has already.
+    if (on_device == 0 && !args.to_device) on_device = on_host;
+  }
+  if (on_device == 0 || outside == 0) return {};
+  return args.to_device ? Fragment{outside, on_device} : Fragment{on_device, outside};
+}
 
 }  // namespace kvtier::internal

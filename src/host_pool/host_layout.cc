@@ -1,0 +1,98 @@
+#include "host_pool/host_layout.h"
+
+#include "core/arithmetic.h"
+#include "core/status.h"
+
+namespace kvtier {
+
+const char* HostLayoutName(HostLayout layout) {
+  switch (layout) {
+    case HostLayout::kPageMajor:
+      return "page_major";
+    case HostLayout::kLayerFirst:
+      return "layer_first";
+    case HostLayout::kPageFirst:
+      return "page_first";
+    case HostLayout::kPageFirstDirect:
+      return "page_first_direct";
+  }
+  return "unknown";
+}
+
+namespace internal {
+namespace {
+
+constexpr int64_t kDiskAlignment = 4 * kKiB;
+// Below this, padding could waste more than a sixteenth.
+constexpr int64_t kSmallestPaddedPage = 64 * kKiB;
+
+// The planes of each section of memory. kPageMajor has one section; the others have one for each
+// layer's first plane (K), one for its second (V), and so on.
+std::vector<std::vector<int>> Sections(HostLayout layout, const KvGeometry& geometry) {
+  const absl::Span<const PlaneSpec> planes = geometry.planes();
+  std::vector<std::vector<int>> sections;
+  size_t section = 0;
+  for (int i = 0; i < std::ssize(planes); ++i) {
+    const bool same_layer = i > 0 && planes[i].layer == planes[i - 1].layer;
+    section = same_layer && layout != HostLayout::kPageMajor ? section + 1 : 0;
+    if (section == sections.size()) sections.emplace_back();
+    sections[section].push_back(i);
+  }
+  return sections;
+}
+
+}  // namespace
+
+absl::Status CheckLayout(HostLayout layout, const KvGeometry& geometry) {
+  KVTIER_RETURN_IF_ERROR(CheckRange("layout", static_cast<int>(layout), 0,
+                                    static_cast<int>(HostLayout::kPageFirstDirect)));
+  if (layout != HostLayout::kPageFirst) return absl::OkStatus();
+  for (const PlaneSpec& plane : geometry.planes()) {
+    if (!plane.token_rows) {
+      return InvalidArgument("layout is page_first, which needs token rows, but a plane of layer ",
+                             plane.layer, " has none; use another layout");
+    }
+  }
+  return absl::OkStatus();
+}
+
+int64_t PaddedPageBytes(HostLayout layout, const KvGeometry& geometry) {
+  const int64_t bytes = geometry.page_bytes();
+  const bool padded = layout == HostLayout::kPageMajor && bytes >= kSmallestPaddedPage;
+  return padded ? RoundUp(bytes, kDiskAlignment) : bytes;
+}
+
+std::vector<PlaneView> LayOut(HostLayout layout, const KvGeometry& geometry, std::byte* base,
+                              int64_t pages, int64_t page_bytes) {
+  const int page_size = geometry.page_size();
+  std::vector<PlaneView> views(geometry.planes().size());
+  for (const std::vector<int>& section : Sections(layout, geometry)) {
+    int64_t section_bytes = 0;  // for one page
+    for (int i : section) section_bytes += geometry.planes()[i].page_bytes;
+    int64_t offset = 0;
+    for (int i : section) {
+      const int64_t plane_bytes = geometry.planes()[i].page_bytes;
+      const int64_t row = plane_bytes / page_size;
+      switch (layout) {
+        case HostLayout::kPageMajor:
+          views[i] = {base + offset, page_bytes, row};
+          break;
+        case HostLayout::kLayerFirst:
+          views[i] = {base + offset * pages, plane_bytes, row};
+          break;
+        case HostLayout::kPageFirst:
+          views[i] = {base + offset / page_size, section_bytes, section_bytes / page_size};
+          break;
+        case HostLayout::kPageFirstDirect:
+          views[i] = {base + offset, section_bytes, row};
+          break;
+      }
+      offset += plane_bytes;
+    }
+    base += section_bytes * pages;
+  }
+  return views;
+}
+
+}  // namespace internal
+}  // namespace kvtier
