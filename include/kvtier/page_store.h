@@ -49,7 +49,8 @@ class PageStore {
   // damaged or of another size. After any status but OK the bytes of `page` are unspecified.
   std::vector<absl::Status> Get(absl::Span<const Read> reads, absl::Time deadline);
 
-  // Adds or replaces pages. After a failure the key has its old page, the new one or none.
+  // Adds or replaces pages; of two with one key, the later counts. After a failure the key has its
+  // old page, the new one or none.
   std::vector<absl::Status> Put(absl::Span<const Write> writes, absl::Time deadline);
 
   // OK also for a key that was absent.

@@ -2,11 +2,16 @@
 
 #include <exception>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/time/clock.h"
 #include "core/status.h"
 
 namespace kvtier {
 namespace {
+
+std::vector<absl::Status> Repeat(const absl::Status& status, size_t count) {
+  return std::vector<absl::Status>(count, status);
+}
 
 absl::Status Check(std::string_view key) {
   return internal::CheckRange("a key's length", key.size(), 1, PageStore::kMaxKeyBytes);
@@ -42,16 +47,12 @@ absl::Status Attempt(PageStore& store, Operation<Item> operation, absl::Span<con
 template <typename Item>
 std::vector<absl::Status> Call(PageStore& store, Operation<Item> operation,
                                absl::Span<const Item> items, absl::Time deadline) {
-  std::vector<absl::Status> results;
-  if (items.empty()) return results;
+  if (items.empty()) return {};
   for (const Item& item : items) {
-    if (const absl::Status status = Check(item); !status.ok()) {
-      results.assign(items.size(), status);
-      return results;
-    }
+    if (const absl::Status status = Check(item); !status.ok()) return Repeat(status, items.size());
   }
   const absl::Status unset = absl::InternalError("the store gave no result for this key");
-  results.assign(items.size(), unset);
+  std::vector<absl::Status> results = Repeat(unset, items.size());
   if (Attempt(store, operation, items, deadline, absl::MakeSpan(results)).ok()) return results;
 
   for (size_t i = 0; i < items.size(); ++i) {
@@ -75,7 +76,22 @@ std::vector<absl::Status> PageStore::Get(absl::Span<const Read> reads, absl::Tim
 }
 
 std::vector<absl::Status> PageStore::Put(absl::Span<const Write> writes, absl::Time deadline) {
-  return Call(*this, &PageStore::DoPut, writes, deadline);
+  // A store may finish writes in any order, so it gets only the last page of each key.
+  std::vector<Write> distinct;
+  absl::flat_hash_map<std::string_view, size_t> place;
+  for (const Write& write : writes) {
+    if (const absl::Status status = Check(write); !status.ok())
+      return Repeat(status, writes.size());
+    const auto [entry, is_new] = place.try_emplace(write.key, distinct.size());
+    if (is_new) distinct.emplace_back();
+    distinct[entry->second] = write;
+  }
+  const std::vector<absl::Status> answers =
+      Call(*this, &PageStore::DoPut, absl::MakeConstSpan(distinct), deadline);
+  std::vector<absl::Status> results;
+  results.reserve(writes.size());
+  for (const Write& write : writes) results.push_back(answers[place[write.key]]);
+  return results;
 }
 
 std::vector<absl::Status> PageStore::Erase(absl::Span<const std::string_view> keys,

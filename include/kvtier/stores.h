@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "kvtier/page_store.h"
+
+// The built-in stores; docs/storage.md is their manual. These functions may be called from any
+// thread. The stores do their work on the threads that call them.
+namespace kvtier {
+
+// Opens "file:///DIR?size=20GiB" or "redis://[user:password@]HOST[:PORT][/DATABASE][?OPTIONS]".
+// No error repeats a password.
+absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url);
+
+struct DiskStoreOptions {
+  // Created if it is missing. Otherwise it must be empty or a store.
+  std::string directory;
+  // The most that the store's files take, index included. At least 1 MiB.
+  int64_t bytes = 0;
+  // Used for pages of 64 KiB or more at 4 KiB-aligned addresses, where the system allows.
+  bool direct_io = true;
+  bool io_uring = true;
+};
+
+// A store in a local directory, which evicts the least recently used page. A directory that is
+// open elsewhere, is of an unknown version or holds something else gets FailedPrecondition and is
+// left untouched. A call starts nothing after its deadline, but waits for what the disk has begun.
+absl::StatusOr<std::shared_ptr<PageStore>> OpenDiskStore(const DiskStoreOptions& options);
+
+struct ValkeyStoreOptions {
+  // "HOST:PORT" of one server, or of one or more nodes of a cluster.
+  std::vector<std::string> servers;
+  // An empty user is the server's default one.
+  std::string user;
+  std::string password;
+  int database = 0;
+  // Starts the name of every key on the server.
+  std::string prefix = "kvtier:";
+  // How long a page lives after it was last put.
+  absl::Duration expiry = absl::InfiniteDuration();
+  // How many connections one call uses to each server.
+  int connections = 4;
+  // A server that stays silent this long counts as down.
+  absl::Duration timeout = absl::Seconds(2);
+};
+
+// A store on a Valkey or Redis server or cluster. Opening fails if a server refuses the user or
+// the database, but not if it is down: calls then get Unavailable until it is back. Unimplemented
+// in a library built without hiredis.
+absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOptions& options);
+
+// One store made of `stores`, nearest first. Get tries them in turn and copies what it finds to
+// the nearer ones. Put writes to all, and succeeds if any took the page. Erase must succeed in all.
+absl::StatusOr<std::shared_ptr<PageStore>> StackStores(
+    std::vector<std::shared_ptr<PageStore>> stores);
+
+}  // namespace kvtier

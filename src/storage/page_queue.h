@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "storage/segment.h"
+
+struct io_uring;
+
+namespace kvtier::internal {
+
+// Moves pages between memory and cells for one thread at a time: several at once through io_uring,
+// else one by one with direct I/O, else through the page cache. Whatever a faster way refuses is
+// done again in the plainest.
+class PageQueue {
+ public:
+  struct Request {
+    size_t id = 0;
+    bool write = false;
+    const Segment* segment = nullptr;
+    int64_t cell = 0;
+    absl::Span<std::byte> page;
+  };
+  struct Result {
+    size_t id;
+    absl::Status status;  // DataLoss if the file ends too soon.
+  };
+
+  explicit PageQueue(bool use_io_uring);
+  // The queue must be empty.
+  ~PageQueue();
+
+  bool empty() const { return in_flight_ == 0 && results_.empty(); }
+  // Whether Start may be called; if not, Finish comes first.
+  bool has_room() const;
+
+  // The page is in use until Finish has returned its id.
+  void Start(const Request& request);
+  // Waits for any one request.
+  Result Finish();
+
+ private:
+  static constexpr int kDepth = 32;
+
+  struct Operation {
+    Request request;
+    bool in_flight = false;
+    // The page's whole blocks, then `tail`.
+    std::array<iovec, 2> parts{};
+    // Direct I/O moves whole blocks, so the page's last, partial one goes through here.
+    std::byte* tail = nullptr;
+  };
+  struct alignas(kBlockBytes) Block {
+    std::array<std::byte, kBlockBytes> bytes;
+  };
+
+  bool Submit(Operation& operation);
+  Result Reap();
+  // `outcome` is the count of bytes moved directly, or a negated errno.
+  Result Conclude(const Operation& operation, int64_t outcome);
+
+  io_uring* ring_ = nullptr;
+  bool ring_usable_ = false;
+  bool direct_usable_ = true;
+  std::vector<Block> tails_;
+  std::array<Operation, kDepth> operations_;
+  int in_flight_ = 0;
+  int64_t bytes_in_flight_ = 0;
+  std::vector<Result> results_;
+};
+
+}  // namespace kvtier::internal

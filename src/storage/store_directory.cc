@@ -1,0 +1,150 @@
+#include "storage/store_directory.h"
+
+#include <dirent.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "core/status.h"
+
+namespace kvtier::internal {
+namespace {
+
+constexpr char kFormatFile[] = "kvtier-store";
+constexpr char kUnfinishedFormatFile[] = "kvtier-store.new";
+constexpr char kFormatPrefix[] = "kvtier disk store, format ";
+constexpr char kSegmentPrefix[] = "segment-";
+
+bool IsSegmentName(absl::string_view name) {
+  return absl::ConsumePrefix(&name, kSegmentPrefix) && !name.empty() &&
+         std::all_of(name.begin(), name.end(), absl::ascii_isdigit);
+}
+
+// Like mkdir -p. Only the last directory is private.
+absl::Status MakeDirectories(std::string path) {
+  while (path.size() > 1 && path.back() == '/') path.pop_back();
+  for (size_t end = path.find('/', 1); end != std::string::npos; end = path.find('/', end + 1)) {
+    mkdir(path.substr(0, end).c_str(), 0777);  // A failure that matters shows below.
+  }
+  if (mkdir(path.c_str(), 0700) == 0 || errno == EEXIST) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot create the directory");
+}
+
+}  // namespace
+
+absl::StatusOr<StoreDirectory> StoreDirectory::Open(const std::string& path, bool direct_io,
+                                                    const FileCalls& calls) {
+  KVTIER_RETURN_IF_ERROR(MakeDirectories(path));
+  File file(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), calls);
+  if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot open the directory");
+  if (flock(file.fd(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, "cannot lock the directory");
+    return absl::FailedPreconditionError(
+        "it is already open, in this process or another; give each rank a directory of its own");
+  }
+  StoreDirectory directory(std::move(file), direct_io);
+
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, directory.List());
+  if (std::find(names.begin(), names.end(), kFormatFile) != names.end()) {
+    KVTIER_RETURN_IF_ERROR(directory.CheckFormat());
+    return directory;
+  }
+  for (const std::string& name : names) {
+    if (name == kUnfinishedFormatFile || name == "lost+found") continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("the directory is neither a store nor empty: it holds \"", name, "\""));
+  }
+  KVTIER_RETURN_IF_ERROR(directory.WriteFormat());
+  return directory;
+}
+
+absl::StatusOr<std::vector<std::string>> StoreDirectory::List() const {
+  const int fd = openat(directory_.fd(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  DIR* listing = fd < 0 ? nullptr : fdopendir(fd);
+  if (listing == nullptr) {
+    const int error = errno;
+    if (fd >= 0) close(fd);
+    return absl::ErrnoToStatus(error, "cannot list the directory");
+  }
+  std::vector<std::string> names;
+  while (const dirent* entry = (errno = 0, readdir(listing))) {
+    const std::string_view name = entry->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+  }
+  const int error = errno;
+  closedir(listing);
+  if (error != 0) return absl::ErrnoToStatus(error, "cannot list the directory");
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+absl::Status StoreDirectory::CheckFormat() const {
+  const File file = directory_.OpenChild(kFormatFile, O_RDONLY | O_NONBLOCK);
+  if (!file.is_open()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot open ", kFormatFile));
+  std::array<std::byte, 64> bytes{};
+  KVTIER_ASSIGN_OR_RETURN(const int64_t size, file.Read(0, absl::MakeSpan(bytes)));
+  absl::string_view text(reinterpret_cast<const char*>(bytes.data()), size);
+  int version = 0;
+  if (!absl::ConsumePrefix(&text, kFormatPrefix) ||
+      !absl::SimpleAtoi(text.substr(0, text.find('\n')), &version)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the directory is not a store: its file ", kFormatFile, " names no format"));
+  }
+  if (version == kFormatVersion) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("it is of format ", version, "; this release reads format ", kFormatVersion));
+}
+
+absl::Status StoreDirectory::WriteFormat() const {
+  unlinkat(directory_.fd(), kUnfinishedFormatFile, 0);
+  const File file = directory_.OpenChild(kUnfinishedFormatFile, O_WRONLY | O_CREAT | O_EXCL);
+  if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot write in the directory");
+  KVTIER_RETURN_IF_ERROR(file.Write(0, AsBytes(absl::StrCat(kFormatPrefix, kFormatVersion, "\n"))));
+  // Segments without this file would be refused, so it reaches the disk before any exists.
+  if (fsync(file.fd()) != 0 ||
+      renameat(directory_.fd(), kUnfinishedFormatFile, directory_.fd(), kFormatFile) != 0 ||
+      (fsync(directory_.fd()) != 0 && errno != EINVAL)) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", kFormatFile));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<Segment>>> StoreDirectory::OpenSegments() {
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, List());
+  std::vector<std::unique_ptr<Segment>> segments;
+  std::vector<std::string> leftovers;
+  for (const std::string& name : names) {
+    if (!IsSegmentName(name)) continue;
+    absl::StatusOr<std::unique_ptr<Segment>> segment = Segment::Open(directory_, name, direct_io_);
+    if (segment.ok()) {
+      segments.push_back(*std::move(segment));
+    } else if (absl::IsDataLoss(segment.status())) {
+      leftovers.push_back(name);
+    } else {
+      return segment.status();
+    }
+  }
+  for (const std::string& name : leftovers) KVTIER_RETURN_IF_ERROR(Delete(name));
+  return segments;
+}
+
+absl::StatusOr<std::unique_ptr<Segment>> StoreDirectory::CreateSegment(SegmentShape shape) {
+  for (int number = 0;; ++number) {
+    absl::StatusOr<std::unique_ptr<Segment>> segment =
+        Segment::Create(directory_, absl::StrCat(kSegmentPrefix, number), shape, direct_io_);
+    if (!absl::IsAlreadyExists(segment.status())) return segment;
+  }
+}
+
+absl::Status StoreDirectory::Delete(const std::string& name) {
+  if (unlinkat(directory_.fd(), name.c_str(), 0) == 0 || errno == ENOENT) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, absl::StrCat("cannot delete ", name));
+}
+
+}  // namespace kvtier::internal

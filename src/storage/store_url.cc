@@ -1,0 +1,176 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "core/status.h"
+#include "kvtier/stores.h"
+
+// In a malformed URL any part may be a password, so the messages here repeat none of it.
+namespace kvtier {
+namespace {
+
+using internal::InvalidArgument;
+using Pair = std::pair<absl::string_view, absl::string_view>;
+
+Pair SplitAtFirst(absl::string_view text, char separator) {
+  return absl::StrSplit(text, absl::MaxSplits(separator, 1));
+}
+
+absl::StatusOr<std::string> PercentDecode(absl::string_view text) {
+  std::string out;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '%') {
+      out += text[i];
+      continue;
+    }
+    const absl::string_view digits = text.substr(i + 1, 2);
+    if (digits.size() != 2 || !std::all_of(digits.begin(), digits.end(), absl::ascii_isxdigit)) {
+      return InvalidArgument("a % in a store's URL needs two hex digits; write % itself as %25");
+    }
+    out += absl::HexStringToBytes(digits);
+    i += 2;
+  }
+  return out;
+}
+
+// Each returns null, or what it wants instead of `text`.
+const char* Parse(absl::string_view text, std::string& value) {
+  value = std::string(text);
+  return nullptr;
+}
+
+const char* Parse(absl::string_view text, bool& value) {
+  return absl::SimpleAtob(text, &value) ? nullptr : "true or false";
+}
+
+const char* Parse(absl::string_view text, int& value) {
+  return absl::SimpleAtoi(text, &value) ? nullptr : "a whole number";
+}
+
+const char* Parse(absl::string_view text, absl::Duration& value) {
+  return absl::ParseDuration(text, &value) ? nullptr : "a duration such as 500ms, 30s or 12h";
+}
+
+const char* Parse(absl::string_view text, int64_t& bytes) {
+  constexpr std::pair<const char*, double> kUnits[] = {
+      {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40}, {"kB", 1e3},
+      {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12},    {"B", 1},        {"", 1}};
+  const auto* unit = kUnits;
+  while (!absl::ConsumeSuffix(&text, unit->first)) ++unit;
+  double number = 0;
+  if (!absl::SimpleAtod(text, &number) || !(number >= 0 && number * unit->second < 0x1p62)) {
+    return "a size such as 512MiB, 20GiB or 1.5TB";
+  }
+  bytes = std::llround(number * unit->second);
+  return nullptr;
+}
+
+// The options after the question mark.
+class Query {
+ public:
+  explicit Query(absl::string_view text) {
+    for (const absl::string_view item : absl::StrSplit(text, '&', absl::SkipEmpty())) {
+      if (!values_.insert(SplitAtFirst(item, '=')).second) {
+        status_.Update(InvalidArgument("a store's URL gives an option twice"));
+      }
+    }
+  }
+
+  // Leaves `value` alone if the option is absent.
+  template <typename T>
+  void Take(absl::string_view name, T& value) {
+    known_.push_back(name);
+    const auto option = values_.extract(name);
+    if (option.empty()) return;
+    const absl::StatusOr<std::string> text = PercentDecode(option.mapped());
+    status_.Update(text.status());
+    if (const char* wanted = text.ok() ? Parse(*text, value) : nullptr) {
+      status_.Update(InvalidArgument("the option ", name, " in a store's URL must be ", wanted));
+    }
+  }
+
+  absl::Status Finish() const {
+    if (!status_.ok() || values_.empty()) return status_;
+    return InvalidArgument("a store's URL has an unknown option; this kind of store takes ",
+                           absl::StrJoin(known_, ", "));
+  }
+
+ private:
+  std::map<absl::string_view, absl::string_view> values_;
+  std::vector<absl::string_view> known_;
+  absl::Status status_;
+};
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenFileUrl(absl::string_view rest) {
+  const auto [path, query_text] = SplitAtFirst(rest, '?');
+  if (!absl::StartsWith(path, "/")) {
+    return InvalidArgument("a file URL needs an absolute path, as in file:///DIR?size=20GiB");
+  }
+  DiskStoreOptions options{.bytes = -1};
+  KVTIER_ASSIGN_OR_RETURN(options.directory, PercentDecode(path));
+  Query query(query_text);
+  query.Take("size", options.bytes);
+  query.Take("direct_io", options.direct_io);
+  query.Take("io_uring", options.io_uring);
+  KVTIER_RETURN_IF_ERROR(query.Finish());
+  if (options.bytes < 0) {
+    return InvalidArgument("a file URL needs a size, as in file:///DIR?size=20GiB");
+  }
+  return OpenDiskStore(options);
+}
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest) {
+  ValkeyStoreOptions options;
+  if (const size_t at = rest.rfind('@'); at != absl::string_view::npos) {
+    const absl::string_view login = rest.substr(0, at);
+    if (login.find_first_of("/?") != absl::string_view::npos) {
+      return InvalidArgument(
+          "a store's URL is ambiguous: write / and ? in a user or password as %2F and %3F, and @ "
+          "in "
+          "an option as %40");
+    }
+    if (!absl::StrContains(login, ':')) {
+      return InvalidArgument("a store's URL needs user:password@ or :password@ before the host");
+    }
+    const auto [user, password] = SplitAtFirst(login, ':');
+    KVTIER_ASSIGN_OR_RETURN(options.user, PercentDecode(user));
+    KVTIER_ASSIGN_OR_RETURN(options.password, PercentDecode(password));
+    rest.remove_prefix(at + 1);
+  }
+  const auto [location, query_text] = SplitAtFirst(rest, '?');
+  const auto [servers, database] = SplitAtFirst(location, '/');
+  options.servers = absl::StrSplit(servers, ',');
+  if (!database.empty() && !absl::SimpleAtoi(database, &options.database)) {
+    return InvalidArgument("the path in a redis URL must be a database's number");
+  }
+  Query query(query_text);
+  query.Take("prefix", options.prefix);
+  query.Take("expiry", options.expiry);
+  query.Take("connections", options.connections);
+  query.Take("timeout", options.timeout);
+  KVTIER_RETURN_IF_ERROR(query.Finish());
+  return OpenValkeyStore(options);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url) {
+  absl::string_view rest(url.data(), url.size());
+  if (absl::ConsumePrefix(&rest, "file://")) return OpenFileUrl(rest);
+  if (absl::ConsumePrefix(&rest, "redis://") || absl::ConsumePrefix(&rest, "valkey://")) {
+    return OpenValkeyUrl(rest);
+  }
+  if (absl::StartsWith(rest, "rediss://") || absl::StartsWith(rest, "valkeys://")) {
+    return absl::UnimplementedError("the Valkey store does not speak TLS");
+  }
+  return InvalidArgument("a store's URL must start with file://, redis:// or valkey://");
+}
+
+}  // namespace kvtier

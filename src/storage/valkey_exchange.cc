@@ -1,0 +1,271 @@
+#include "storage/valkey_exchange.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <list>
+
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
+#include "core/status.h"
+
+namespace kvtier::internal {
+namespace {
+
+using Server = ValkeyServers::Server;
+
+// A connection takes further commands until it is owed this much.
+constexpr size_t kPipelineCommands = 256;
+constexpr int64_t kPipelineBytes = 2 * kMiB;
+// Less than this is not worth another connection.
+constexpr int64_t kBytesPerConnection = 64 * kKiB;
+constexpr int kMaxRedirects = 5;
+
+absl::Status ErrorOf(const Server& server, absl::string_view text) {
+  using Code = absl::StatusCode;
+  Code code = Code::kUnavailable;
+  if (absl::StartsWith(text, "OOM")) code = Code::kResourceExhausted;
+  if (absl::StartsWith(text, "NOAUTH")) code = Code::kUnauthenticated;
+  if (absl::StartsWith(text, "NOPERM")) code = Code::kPermissionDenied;
+  if (absl::StrContains(text, "cluster support disabled")) code = Code::kUnimplemented;
+  return {code, absl::StrCat("server ", server.address().ToString(), ": ", text.substr(0, 200))};
+}
+
+// One call's traffic, driven by the calling thread.
+class Exchange {
+ public:
+  Exchange(ValkeyServers& servers, const ValkeyStoreOptions& options, const ValkeyBatch& batch)
+      : servers_(servers), options_(options), batch_(batch) {}
+
+  // The last result is that of asking `map_source`, which may be null.
+  std::vector<absl::Status> Run(Server* map_source, absl::Time deadline) {
+    results_.assign(batch_.items.size() + 1,
+                    absl::DeadlineExceededError("the deadline passed before the server answered"));
+    if (map_source != nullptr)
+      Enqueue(map_source, {.kind = Kind::kMap, .item = batch_.items.size()});
+    for (size_t i = 0; i < batch_.items.size(); ++i) {
+      Enqueue(batch_.items[i].server, {.item = i, .bytes = batch_.items[i].bytes});
+    }
+    // Through the steady clock, so that setting the time does not stretch the wait.
+    const SteadyClock::time_point end =
+        SteadyClock::now() +
+        absl::ToChronoNanoseconds(
+            std::clamp(deadline - absl::Now(), absl::ZeroDuration(), absl::Hours(24 * 365)));
+    while (unfinished_ > 0 && SteadyClock::now() < end) {
+      for (auto& [server, route] : routes_) Dispatch(route);
+      if (unfinished_ > 0) Poll(end);
+    }
+    for (auto& [server, route] : routes_) Close(route);
+    return std::move(results_);
+  }
+
+ private:
+  enum class Kind { kItem, kMap, kAsking };
+
+  struct Request {
+    Kind kind = Kind::kItem;
+    size_t item = 0;
+    int64_t bytes = 0;
+    bool asking = false;
+    int redirects = 0;
+  };
+
+  // A connection, and the requests whose replies it owes, oldest first.
+  struct Link {
+    std::unique_ptr<Connection> connection;
+    std::deque<Request> owed;
+    int64_t owed_bytes = 0;
+    bool maybe_stale = false;  // It was idle, and has not answered since.
+    SteadyClock::time_point last_traffic;
+  };
+
+  // This call's dealings with one server.
+  struct Route {
+    Server* server = nullptr;
+    absl::Status failure;
+    std::deque<Request> waiting;
+    std::list<Link> links;
+    bool answered = false;
+    bool trust_idle = true;
+    SteadyClock::time_point start = SteadyClock::now();
+  };
+
+  void Enqueue(Server* server, const Request& request) {
+    const auto [entry, is_new] = routes_.try_emplace(server);
+    Route& route = entry->second;
+    if (is_new) {
+      route.server = server;
+      route.failure = servers_.Admit(*server);
+    }
+    route.waiting.push_back(request);
+    ++unfinished_;
+  }
+
+  void Finish(const Request& request, absl::Status status) {
+    if (request.kind == Kind::kAsking) return;
+    results_[request.item] = std::move(status);
+    --unfinished_;
+  }
+
+  void Dispatch(Route& route) {
+    while (!route.waiting.empty()) {
+      Link* link = route.failure.ok() ? ChooseLink(route) : nullptr;
+      if (link == nullptr && route.failure.ok()) return;
+      const Request request = route.waiting.front();
+      route.waiting.pop_front();
+      if (link == nullptr) {
+        Finish(request, route.failure);
+        continue;
+      }
+      if (request.asking) {
+        link->connection->Queue(Command::Of({"ASKING"}));
+        link->owed.push_back({.kind = Kind::kAsking});
+      }
+      link->connection->Queue(request.kind == Kind::kMap ? Command::Of({"CLUSTER", "SLOTS"})
+                                                         : batch_.command(request.item));
+      link->owed.push_back(request);
+      link->owed_bytes += request.bytes;
+    }
+  }
+
+  // The least busy link, or a new one. Null if all are full, or if the route has now failed.
+  Link* ChooseLink(Route& route) {
+    const auto least = std::ranges::min_element(route.links, {}, &Link::owed_bytes);
+    if (least != route.links.end()) {
+      const bool full =
+          least->owed.size() >= kPipelineCommands || least->owed_bytes >= kPipelineBytes;
+      if (least->owed_bytes < kBytesPerConnection || route.links.size() >= options_.connections) {
+        if (least->owed.empty()) least->last_traffic = SteadyClock::now();
+        return full ? nullptr : &*least;
+      }
+    }
+    Link link{.connection = route.trust_idle ? servers_.TakeIdle(*route.server) : nullptr};
+    link.maybe_stale = link.connection != nullptr;
+    if (link.connection == nullptr) {
+      absl::StatusOr<std::unique_ptr<Connection>> opened =
+          Connection::Open(route.server->address(), options_);
+      if (!opened.ok()) {
+        route.failure = servers_.ReportFailure(*route.server, opened.status(), /*silent=*/false);
+        return nullptr;
+      }
+      link.connection = *std::move(opened);
+    }
+    link.last_traffic = SteadyClock::now();
+    return &route.links.emplace_back(std::move(link));
+  }
+
+  // Waits for traffic, a link's time-out or `end`, and serves the links.
+  void Poll(SteadyClock::time_point end) {
+    std::vector<pollfd> sockets;
+    std::vector<std::pair<Route*, std::list<Link>::iterator>> links;
+    for (auto& [server, route] : routes_) {
+      for (auto link = route.links.begin(); link != route.links.end(); ++link) {
+        if (link->owed.empty()) continue;
+        sockets.push_back({link->connection->fd(), link->connection->poll_events(), 0});
+        links.emplace_back(&route, link);
+        end = std::min(end, link->last_traffic + servers_.timeout());
+      }
+    }
+    const auto before = SteadyClock::now();
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(end - before);
+    if (poll(sockets.data(), sockets.size(), std::max<int64_t>(wait.count(), 0)) < 0) return;
+
+    for (size_t i = 0; i < links.size(); ++i) {
+      auto [route, link] = links[i];
+      // Time that this thread spent away from its sockets is not the server's silence.
+      const bool silent =
+          sockets[i].revents == 0 && before >= link->last_traffic + servers_.timeout();
+      absl::Status status =
+          silent ? absl::UnavailableError("it does not answer") : absl::OkStatus();
+      if (sockets[i].revents != 0) status = Serve(*route, *link);
+      if (status.ok()) continue;
+      Abandon(*route, *link, status, silent);
+      route->links.erase(link);
+    }
+  }
+
+  absl::Status Serve(Route& route, Link& link) {
+    const int64_t traffic = link.connection->traffic();
+    bool unasked = false;
+    KVTIER_RETURN_IF_ERROR(link.connection->Advance([&](const redisReply& reply) {
+      unasked |= link.owed.empty();
+      if (!unasked) TakeReply(route, link, reply);
+    }));
+    if (unasked) return absl::UnavailableError("it sent a reply to no command");
+    if (link.connection->traffic() != traffic) link.last_traffic = SteadyClock::now();
+    return absl::OkStatus();
+  }
+
+  void TakeReply(Route& route, Link& link, const redisReply& reply) {
+    Request request = link.owed.front();
+    link.owed.pop_front();
+    link.owed_bytes -= request.bytes;
+    link.maybe_stale = false;
+    if (!std::exchange(route.answered, true)) servers_.ReportAnswer(*route.server);
+    if (request.kind == Kind::kAsking) return;
+    if (request.kind == Kind::kMap) servers_.LearnMap(*route.server, reply);
+
+    if (reply.type != REDIS_REPLY_ERROR) {
+      Finish(request,
+             request.kind == Kind::kItem ? batch_.result(request.item, reply) : absl::OkStatus());
+      return;
+    }
+    const std::optional<ValkeyServers::Redirect> redirect =
+        servers_.Follow(*route.server, TextOf(reply));
+    Finish(request, ErrorOf(*route.server, TextOf(reply)));
+    if (redirect.has_value() && ++request.redirects <= kMaxRedirects) {
+      results_[request.item] = absl::DeadlineExceededError("the deadline passed during a redirect");
+      request.asking = redirect->once;
+      Enqueue(redirect->server, request);
+    }
+  }
+
+  void Abandon(Route& route, const Link& link, const absl::Status& status, bool silent) {
+    if (link.maybe_stale && !silent) {
+      // The server closed it while it was idle, which says nothing about the server now.
+      route.trust_idle = false;
+      for (const Request& request : link.owed) {
+        if (request.kind != Kind::kAsking) route.waiting.push_back(request);
+      }
+      return;
+    }
+    if (route.failure.ok()) route.failure = servers_.ReportFailure(*route.server, status, silent);
+    for (const Request& request : link.owed) Finish(request, route.failure);
+  }
+
+  void Close(Route& route) {
+    if (!route.answered && route.failure.ok() && !route.links.empty()) {
+      servers_.ReportSilence(*route.server, route.start);
+    }
+    for (Link& link : route.links) {
+      if (link.owed.empty() && !link.connection->has_output()) {
+        servers_.KeepIdle(*route.server, std::move(link.connection));
+      }
+    }
+  }
+
+  ValkeyServers& servers_;
+  const ValkeyStoreOptions& options_;
+  const ValkeyBatch& batch_;
+  std::map<Server*, Route> routes_;
+  std::vector<absl::Status> results_;
+  size_t unfinished_ = 0;
+};
+
+}  // namespace
+
+std::vector<absl::Status> RunBatch(ValkeyServers& servers, const ValkeyStoreOptions& options,
+                                   const ValkeyBatch& batch, absl::Time deadline) {
+  std::vector<absl::Status> results =
+      Exchange(servers, options, batch).Run(servers.TakeServerToAsk(), deadline);
+  results.pop_back();
+  return results;
+}
+
+absl::Status FetchMap(ValkeyServers& servers, const ValkeyStoreOptions& options, Server* server) {
+  // A server that is silent times out first; this only ends one that never stops talking.
+  const absl::Time deadline = absl::Now() + 4 * options.timeout;
+  return Exchange(servers, options, {}).Run(server, deadline).back();
+}
+
+}  // namespace kvtier::internal

@@ -1,0 +1,192 @@
+#include "storage/valkey_servers.h"
+
+#include <boost/crc.hpp>
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "core/log.h"
+#include "core/status.h"
+
+namespace kvtier::internal {
+namespace {
+
+constexpr SteadyClock::duration kFirstBackOff = std::chrono::milliseconds(50);
+constexpr SteadyClock::duration kLongestBackOff = std::chrono::seconds(2);
+constexpr SteadyClock::duration kMapInterval = std::chrono::milliseconds(100);
+
+// A node that lacks the host name that it should announce says this.
+constexpr absl::string_view kUnknownHost = "?";
+
+absl::Span<redisReply* const> ElementsOf(const redisReply& reply) {
+  if (reply.type != REDIS_REPLY_ARRAY) return {};
+  return {reply.element, reply.elements};
+}
+
+bool IsInteger(const redisReply& reply, int64_t low, int64_t high) {
+  return reply.type == REDIS_REPLY_INTEGER && reply.integer >= low && reply.integer <= high;
+}
+
+}  // namespace
+
+int HashSlot(absl::string_view name) {
+  if (const size_t open = name.find('{'); open != absl::string_view::npos) {
+    const size_t close = name.find('}', open);
+    if (close != absl::string_view::npos && close > open + 1) {
+      name = name.substr(open + 1, close - open - 1);
+    }
+  }
+  boost::crc_optimal<16, 0x1021> xmodem;
+  xmodem.process_bytes(name.data(), name.size());
+  return xmodem.checksum() % kHashSlots;
+}
+
+ValkeyServers::ValkeyServers(const std::vector<ServerAddress>& seeds, absl::Duration timeout)
+    : timeout_(absl::ToChronoNanoseconds(timeout)) {
+  for (const ServerAddress& seed : seeds) seeds_.push_back(Find(seed, nullptr));
+  members_ = seeds_;
+  owners_.assign(kHashSlots, seeds_.front());
+}
+
+ValkeyServers::Server* ValkeyServers::Find(ServerAddress address, const Server* from) {
+  if (address.host.empty() && from != nullptr) address.host = from->address_.host;
+  const auto [entry, is_new] = servers_.try_emplace(address.ToString());
+  if (is_new) entry->second.address_ = std::move(address);
+  return &entry->second;
+}
+
+ValkeyServers::Server* ValkeyServers::OwnerOf(int hash_slot) {
+  const std::lock_guard lock(mutex_);
+  return owners_[hash_slot];
+}
+
+std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
+                                                             absl::string_view error) {
+  const std::vector<absl::string_view> words = absl::StrSplit(error, ' ');
+  const std::lock_guard lock(mutex_);
+  if (words[0] == "CLUSTERDOWN" || words[0] == "MOVED") map_in_doubt_ = true;
+  if (words.size() != 3 || (words[0] != "MOVED" && words[0] != "ASK")) return std::nullopt;
+
+  // An IPv6 host comes without brackets.
+  const size_t colon = words[2].rfind(':');
+  ServerAddress address{.host = std::string(words[2].substr(0, colon))};
+  int hash_slot = 0;
+  if (colon == absl::string_view::npos || address.host == kUnknownHost ||
+      !absl::SimpleAtoi(words[2].substr(colon + 1), &address.port) || address.port < 1 ||
+      address.port > 65535 || !absl::SimpleAtoi(words[1], &hash_slot) || hash_slot < 0 ||
+      hash_slot >= kHashSlots) {
+    return std::nullopt;
+  }
+  const Redirect redirect{Find(std::move(address), &from), words[0] == "ASK"};
+  if (!redirect.once) owners_[hash_slot] = redirect.server;
+  return redirect;
+}
+
+ValkeyServers::Server* ValkeyServers::TakeServerToAsk() {
+  const auto now = SteadyClock::now();
+  const std::lock_guard lock(mutex_);
+  if (!map_in_doubt_ || now < next_map_) return nullptr;
+  auto next = std::ranges::find_if(members_, [](const Server* server) {
+    return server->failure_.ok() && !server->silent_since_.has_value();
+  });
+  if (next == members_.end()) {
+    next =
+        std::ranges::find_if(members_, [&](const Server* each) { return now >= each->next_try_; });
+  }
+  if (next == members_.end()) return nullptr;
+  next_map_ = now + kMapInterval;
+  std::rotate(next, next + 1, members_.end());
+  return members_.back();
+}
+
+// The reply lists ranges as [first, last, primary, replica...], and each node as [host, port, ...].
+void ValkeyServers::LearnMap(const Server& from, const redisReply& slots) {
+  const std::lock_guard lock(mutex_);
+  map_in_doubt_ = false;
+  std::vector<Server*> listed = seeds_;
+  for (const redisReply* range : ElementsOf(slots)) {
+    const absl::Span<redisReply* const> fields = ElementsOf(*range);
+    if (fields.size() < 3 || !IsInteger(*fields[0], 0, kHashSlots - 1) ||
+        !IsInteger(*fields[1], fields[0]->integer, kHashSlots - 1)) {
+      continue;
+    }
+    for (size_t i = 2; i < fields.size(); ++i) {
+      const absl::Span<redisReply* const> node = ElementsOf(*fields[i]);
+      if (node.size() < 2 || TextOf(*node[0]) == kUnknownHost || !IsInteger(*node[1], 1, 65535)) {
+        continue;
+      }
+      Server* server =
+          Find({std::string(TextOf(*node[0])), static_cast<int>(node[1]->integer)}, &from);
+      if (std::ranges::find(listed, server) == listed.end()) listed.push_back(server);
+      if (i > 2) continue;
+      std::fill(owners_.begin() + fields[0]->integer, owners_.begin() + fields[1]->integer + 1,
+                server);
+    }
+  }
+  // Those that stay keep their turn, so that one node's outdated view is not asked for again.
+  std::erase_if(members_, [&](Server* server) {
+    const bool gone = std::erase(listed, server) == 0;
+    if (gone) server->idle_.clear();
+    return gone;
+  });
+  members_.insert(members_.begin(), listed.begin(), listed.end());
+}
+
+absl::Status ValkeyServers::Admit(Server& server) {
+  const auto now = SteadyClock::now();
+  const std::lock_guard lock(mutex_);
+  if (server.failure_.ok()) return absl::OkStatus();
+  map_in_doubt_ = true;  // A replica may have taken over.
+  if (now < server.next_try_) return server.failure_;
+  server.next_try_ = now + std::min(timeout_, kLongestBackOff);
+  return absl::OkStatus();
+}
+
+void ValkeyServers::ReportAnswer(Server& server) {
+  std::unique_lock lock(mutex_);
+  server.silent_since_.reset();
+  server.back_off_ = {};
+  if (std::exchange(server.failure_, absl::OkStatus()).ok()) return;
+  lock.unlock();
+  Log(LogLevel::kInfo, absl::StrCat("server ", server.address_.ToString(), " answers again"));
+}
+
+absl::Status ValkeyServers::ReportFailure(Server& server, const absl::Status& failure,
+                                          bool silent) {
+  absl::Status named(failure.code(),
+                     absl::StrCat("server ", server.address_.ToString(), ": ", failure.message()));
+  std::unique_lock lock(mutex_);
+  const bool was_up = std::exchange(server.failure_, named).ok();
+  server.idle_.clear();
+  server.back_off_ = std::clamp(2 * server.back_off_, kFirstBackOff, kLongestBackOff);
+  server.next_try_ = SteadyClock::now() + server.back_off_;
+  if (silent) server.next_try_ += timeout_;
+  map_in_doubt_ = true;
+  lock.unlock();
+  if (was_up) Log(LogLevel::kWarning, named.message());
+  return named;
+}
+
+void ValkeyServers::ReportSilence(Server& server, SteadyClock::time_point since) {
+  std::unique_lock lock(mutex_);
+  if (!server.silent_since_.has_value()) server.silent_since_ = since;
+  if (SteadyClock::now() - *server.silent_since_ < timeout_) return;
+  lock.unlock();
+  ReportFailure(server, absl::UnavailableError("it does not answer"), true).IgnoreError();
+}
+
+std::unique_ptr<Connection> ValkeyServers::TakeIdle(Server& server) {
+  const std::lock_guard lock(mutex_);
+  if (server.idle_.empty()) return nullptr;
+  std::unique_ptr<Connection> connection = std::move(server.idle_.back());
+  server.idle_.pop_back();
+  return connection;
+}
+
+void ValkeyServers::KeepIdle(Server& server, std::unique_ptr<Connection> connection) {
+  const std::lock_guard lock(mutex_);
+  server.idle_.push_back(std::move(connection));
+}
+
+}  // namespace kvtier::internal

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "storage/valkey_connection.h"
+
+namespace kvtier::internal {
+
+inline constexpr int kHashSlots = 16384;
+
+// The cluster's hash slot for a key's name, hash tags included.
+int HashSlot(absl::string_view name);
+
+// What the calls on one store share: which server has which hash slot, which servers are down, and
+// idle connections. A single server is a cluster that never redirects. Thread-safe.
+class ValkeyServers {
+ public:
+  // Lives as long as its ValkeyServers.
+  class Server {
+   public:
+    const ServerAddress& address() const { return address_; }
+
+   private:
+    friend class ValkeyServers;
+    ServerAddress address_;
+    std::vector<std::unique_ptr<Connection>> idle_;
+    absl::Status failure_;  // OK while it is taken to be up.
+    SteadyClock::duration back_off_{};
+    SteadyClock::time_point next_try_;
+    std::optional<SteadyClock::time_point> silent_since_;
+  };
+
+  struct Redirect {
+    Server* server;
+    bool once;  // ASK, not MOVED.
+  };
+
+  ValkeyServers(const std::vector<ServerAddress>& seeds, absl::Duration timeout);
+
+  const std::vector<Server*>& seeds() const { return seeds_; }
+  SteadyClock::duration timeout() const { return timeout_; }
+
+  Server* OwnerOf(int hash_slot);
+
+  // Reads an error reply of `from` as a redirect, and remembers a MOVED.
+  std::optional<Redirect> Follow(const Server& from, absl::string_view error);
+
+  // The server to ask for CLUSTER SLOTS, if the map may be out of date and was not just asked for.
+  Server* TakeServerToAsk();
+  void LearnMap(const Server& from, const redisReply& slots);
+
+  // Whether a call may use the server. While it is down, one call is let through after each
+  // back-off, and the others get the failure at once.
+  absl::Status Admit(Server& server);
+  void ReportAnswer(Server& server);
+  // Returns `failure` with the server's name. `silent` failures cost a time-out each, and so are
+  // tried again no sooner than that.
+  absl::Status ReportFailure(Server& server, const absl::Status& failure, bool silent);
+  // A call reached its deadline with no reply since `since`. Short calls add up to a time-out.
+  void ReportSilence(Server& server, SteadyClock::time_point since);
+
+  // Null if there is none. Only a connection that is owed no reply may be kept.
+  std::unique_ptr<Connection> TakeIdle(Server& server);
+  void KeepIdle(Server& server, std::unique_ptr<Connection> connection);
+
+ private:
+  // Needs `mutex_`. An empty host stands for that of `from`.
+  Server* Find(ServerAddress address, const Server* from);
+
+  const SteadyClock::duration timeout_;
+  std::vector<Server*> seeds_;
+  std::mutex mutex_;
+  std::map<std::string, Server> servers_;
+  std::vector<Server*> owners_;   // By hash slot.
+  std::vector<Server*> members_;  // The seeds and all in the last map, next to be asked first.
+  bool map_in_doubt_ = true;
+  SteadyClock::time_point next_map_;
+};
+
+}  // namespace kvtier::internal

@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/escaping.h"
+#include "absl/time/clock.h"
+#include "core/log.h"
+#include "core/status.h"
+#include "kvtier/stores.h"
+#include "storage/valkey_exchange.h"
+
+namespace kvtier {
+namespace internal {
+namespace {
+
+// A server hangs up on a longer value, unless it was configured otherwise.
+constexpr int64_t kMaxValueBytes = 512 * kMiB;
+
+// Every write has a header of its own, so this cannot delete a replacement.
+constexpr char kDeleteIfHeaderIs[] =
+    "if redis.call('GETRANGE', KEYS[1], 0, 127) == ARGV[1] then redis.call('DEL', KEYS[1]) end "
+    "return 0";
+
+absl::Status Expect(const redisReply& reply, int type) {
+  if (reply.type == type) return absl::OkStatus();
+  return absl::UnavailableError("the server's reply does not fit the command");
+}
+
+class ValkeyStore final : public PageStore {
+ public:
+  ValkeyStore(ValkeyStoreOptions options, const std::vector<ServerAddress>& seeds)
+      : options_(std::move(options)), servers_(seeds, options_.timeout) {}
+
+  // Finds what waiting will not cure.
+  absl::Status Open() {
+    for (ValkeyServers::Server* seed : servers_.seeds()) {
+      absl::Status status = FetchMap(servers_, options_, seed);
+      if (absl::IsUnauthenticated(status) || absl::IsFailedPrecondition(status)) return status;
+      if (absl::IsUnimplemented(status) && servers_.seeds().size() > 1) {
+        return absl::FailedPreconditionError(
+            absl::StrCat("several servers must be nodes of one cluster, but ", status.message()));
+      }
+      if (status.ok()) break;
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string NameOf(std::string_view key) const {
+    return options_.prefix + absl::BytesToHexString({key.data(), key.size()});
+  }
+
+  ValkeyBatch::Item ItemFor(std::string_view key, int64_t bytes) {
+    return {servers_.OwnerOf(HashSlot(NameOf(key))), bytes};
+  }
+
+  void Run(const ValkeyBatch& batch, absl::Time deadline, absl::Span<absl::Status> results) {
+    std::ranges::move(RunBatch(servers_, options_, batch, deadline), results.begin());
+  }
+
+  // Runs a command that says whether it found its key.
+  void RunOnKeys(const char* verb, const absl::Status& if_absent,
+                 absl::Span<const std::string_view> keys, absl::Time deadline,
+                 absl::Span<absl::Status> results) {
+    ValkeyBatch batch;
+    for (const std::string_view key : keys) batch.items.push_back(ItemFor(key, 0));
+    batch.command = [&](size_t i) { return Command::Of({verb, NameOf(keys[i])}); };
+    batch.result = [&](size_t /*item*/, const redisReply& reply) {
+      KVTIER_RETURN_IF_ERROR(Expect(reply, REDIS_REPLY_INTEGER));
+      return reply.integer > 0 ? absl::OkStatus() : if_absent;
+    };
+    Run(batch, deadline, results);
+  }
+
+  void DoContains(absl::Span<const std::string_view> keys, absl::Time deadline,
+                  absl::Span<absl::Status> results) override {
+    // Unlike EXISTS, this counts as a use when the server evicts.
+    RunOnKeys("TOUCH", AbsentPage(), keys, deadline, results);
+  }
+
+  void DoErase(absl::Span<const std::string_view> keys, absl::Time deadline,
+               absl::Span<absl::Status> results) override {
+    RunOnKeys("DEL", absl::OkStatus(), keys, deadline, results);
+  }
+
+  struct Damaged {
+    std::string_view key;
+    std::string header;
+  };
+
+  void DoGet(absl::Span<const Read> reads, absl::Time deadline,
+             absl::Span<absl::Status> results) override {
+    std::vector<Damaged> damaged;
+    ValkeyBatch batch;
+    for (const Read& read : reads) batch.items.push_back(ItemFor(read.key, read.page.size()));
+    batch.command = [&](size_t i) { return Command::Of({"GET", NameOf(reads[i].key)}); };
+    batch.result = [&](size_t i, const redisReply& reply) {
+      if (reply.type == REDIS_REPLY_NIL) return AbsentPage();
+      KVTIER_RETURN_IF_ERROR(Expect(reply, REDIS_REPLY_STRING));
+      const absl::StatusOr<Bytes> page =
+          DecodeRecord(AsBytes({reply.str, reply.len}), reads[i].key);
+      // A later release's record is a miss here, and stays for those that can read it.
+      if (absl::IsUnimplemented(page.status())) return absl::NotFoundError(page.status().message());
+      if (!page.ok()) {
+        damaged.push_back({reads[i].key, std::string(TextOf(reply).substr(0, kRecordHeaderBytes))});
+        return DamagedPage();
+      }
+      if (page->size() != reads[i].page.size()) {
+        return PageOfOtherSize(page->size(), reads[i].page.size());
+      }
+      std::memcpy(reads[i].page.data(), page->data(), page->size());
+      return absl::OkStatus();
+    };
+    Run(batch, deadline, results);
+    if (!damaged.empty()) Discard(damaged, deadline);
+  }
+
+  // Left in place, a damaged value would go on passing for a page in Contains.
+  void Discard(const std::vector<Damaged>& damaged, absl::Time deadline) {
+    Log(LogLevel::kWarning, absl::StrCat("found ", damaged.size(), " damaged values, among them ",
+                                         NameOf(damaged[0].key)));
+    ValkeyBatch batch;
+    for (const Damaged& value : damaged) batch.items.push_back(ItemFor(value.key, 0));
+    batch.command = [&](size_t i) {
+      return Command::Of(
+          {"EVAL", kDeleteIfHeaderIs, "1", NameOf(damaged[i].key), damaged[i].header});
+    };
+    batch.result = [](size_t /*item*/, const redisReply& /*reply*/) { return absl::OkStatus(); };
+    RunBatch(servers_, options_, batch, deadline);
+  }
+
+  void DoPut(absl::Span<const Write> writes, absl::Time deadline,
+             absl::Span<absl::Status> results) override {
+    ValkeyBatch batch;
+    for (const Write& write : writes) {
+      const absl::Status fits = CheckRange("the length of a page for Valkey", write.page.size(), 1,
+                                           kMaxValueBytes - kRecordHeaderBytes);
+      if (!fits.ok()) {
+        std::fill(results.begin(), results.end(), fits);
+        return;
+      }
+      batch.items.push_back(ItemFor(write.key, write.page.size()));
+    }
+    batch.command = [&](size_t i) {
+      const Bytes page = writes[i].page;
+      const EncodedHeader header =
+          EncodeHeader({.key = std::string(writes[i].key),
+                        .page_bytes = static_cast<int64_t>(page.size()),
+                        .page_checksum = Checksum(page),
+                        .stamp = absl::GetCurrentTimeNanos() % kStampLimit});
+      return Command::Set(NameOf(writes[i].key), header, page, options_.expiry);
+    };
+    batch.result = [](size_t /*item*/, const redisReply& reply) {
+      return Expect(reply, REDIS_REPLY_STATUS);
+    };
+    Run(batch, deadline, results);
+  }
+
+  const ValkeyStoreOptions options_;
+  ValkeyServers servers_;
+};
+
+absl::Status CheckDuration(absl::string_view name, absl::Duration value, absl::Duration longest) {
+  if (value >= absl::Milliseconds(1) && value <= longest) return absl::OkStatus();
+  return InvalidArgument(name, " is ", absl::FormatDuration(value), "; it must be from 1ms to ",
+                         absl::FormatDuration(longest));
+}
+
+absl::Status CheckOptions(const ValkeyStoreOptions& options) {
+  KVTIER_RETURN_IF_ERROR(CheckRange("the number of servers", options.servers.size(), 1, 1000));
+  KVTIER_RETURN_IF_ERROR(CheckRange("database", options.database, 0, INT32_MAX));
+  KVTIER_RETURN_IF_ERROR(CheckRange("the length of prefix", options.prefix.size(), 0, 1024));
+  KVTIER_RETURN_IF_ERROR(CheckRange("connections", options.connections, 1, 64));
+  if (options.expiry != absl::InfiniteDuration()) {
+    KVTIER_RETURN_IF_ERROR(CheckDuration("expiry", options.expiry, absl::Hours(1'000'000)));
+  }
+  return CheckDuration("timeout", options.timeout, absl::Hours(1));
+}
+
+}  // namespace
+}  // namespace internal
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOptions& options) {
+  KVTIER_RETURN_IF_ERROR(internal::CheckOptions(options));
+  std::vector<internal::ServerAddress> seeds;
+  for (const std::string& server : options.servers) {
+    KVTIER_ASSIGN_OR_RETURN(seeds.emplace_back(), internal::ServerAddress::Parse(server));
+  }
+  auto store = std::make_shared<internal::ValkeyStore>(options, seeds);
+  KVTIER_RETURN_IF_ERROR(store->Open());
+  return store;
+}
+
+}  // namespace kvtier
