@@ -1,7 +1,8 @@
 # Sets KVTIER_HAVE_CUDA, and enables the CUDA language if a toolkit is present.
 set(KVTIER_HAVE_CUDA OFF)
 if(KVTIER_CUDA)
-  find_package(CUDAToolkit 12.0 QUIET)
+  # 12.1 lets a kernel take more than 4 KB of arguments.
+  find_package(CUDAToolkit 12.1 QUIET)
 endif()
 
 if(KVTIER_CUDA AND CUDAToolkit_FOUND)
@@ -29,5 +30,5 @@ if(KVTIER_CUDA AND CUDAToolkit_FOUND)
   add_compile_definitions(KVTIER_HAVE_CUDA)
   message(STATUS "kvtier: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
 else()
-  message(STATUS "kvtier: leaving out the CUDA device (KVTIER_CUDA is off, or no toolkit 12+ found)")
+  message(STATUS "kvtier: leaving out the CUDA device (KVTIER_CUDA is off, or no toolkit 12.1+ found)")
 endif()

@@ -15,5 +15,6 @@ function(kvtier_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(cache_ops)
 add_subdirectory(core)
 add_subdirectory(index)

@@ -1,8 +1,10 @@
 target_sources(kvtier PRIVATE
+  cache_kernels.cc
   device.cc
   page_allocator.cc
   pool.cc
   cpu/cpu_backend.cc
+  cpu/cpu_cache_kernels.cc
   cpu/cpu_move.cc
   cpu/scheduler.cc)
 
@@ -10,6 +12,8 @@ if(KVTIER_HAVE_CUDA)
   target_sources(kvtier PRIVATE
     cuda/cuda_backend.cc
     cuda/cuda_context.cc
-    cuda/move_kernel.cu)
+    cuda/move_kernel.cu
+    cuda/page_copy_kernel.cu
+    cuda/slot_kernels.cu)
   target_link_libraries(kvtier PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "kvtier/device.h"
+#include "runtime/cache_kernels.h"
 #include "runtime/move.h"
 
 namespace kvtier::internal {
@@ -94,6 +95,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual absl::Status Copy(const StridedCopy& copy, Stream stream) = 0;
   virtual absl::Status Zero(AddressRange range, Stream stream) = 0;
   virtual absl::Status Move(const MoveArgs& args, Stream stream) = 0;
+  virtual absl::Status MoveSlots(const SlotArgs& args, Stream stream) = 0;
+  virtual absl::Status CopyPages(const PageCopyArgs& args, Stream stream) = 0;
   virtual absl::Status Enqueue(Stream stream, std::function<void()> work) = 0;
   virtual absl::Status Synchronize(Stream stream) = 0;
   virtual absl::Status Synchronize() = 0;

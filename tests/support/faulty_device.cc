@@ -96,6 +96,14 @@ class InterceptingBackend final : public Backend {
     KVTIER_RETURN_IF_ERROR(Intercept({Call::kMove, stream, bytes}));
     return inner_->Move(args, stream);
   }
+  absl::Status MoveSlots(const internal::SlotArgs& args, Stream stream) override {
+    KVTIER_RETURN_IF_ERROR(Intercept({Call::kCacheKernel, stream}));
+    return inner_->MoveSlots(args, stream);
+  }
+  absl::Status CopyPages(const internal::PageCopyArgs& args, Stream stream) override {
+    KVTIER_RETURN_IF_ERROR(Intercept({Call::kCacheKernel, stream}));
+    return inner_->CopyPages(args, stream);
+  }
   absl::Status Enqueue(Stream stream, std::function<void()> work) override {
     KVTIER_RETURN_IF_ERROR(Intercept({Call::kEnqueue, stream}));
     return inner_->Enqueue(stream, std::move(work));

@@ -19,6 +19,7 @@ enum class Call {
   kWait,
   kCopy,
   kMove,
+  kCacheKernel,
   kEnqueue
 };
 

@@ -8,6 +8,7 @@
 
 #include "core/access.h"
 #include "core/status.h"
+#include "runtime/cpu/cpu_cache_kernels.h"
 #include "runtime/cpu/cpu_move.h"
 
 namespace kvtier::internal {
@@ -129,6 +130,14 @@ absl::Status CpuBackend::Zero(AddressRange range, Stream stream) {
 
 absl::Status CpuBackend::Move(const MoveArgs& args, Stream stream) {
   return Enqueue(stream, [args] { RunMove(args); });
+}
+
+absl::Status CpuBackend::MoveSlots(const SlotArgs& args, Stream stream) {
+  return Enqueue(stream, [args] { RunSlotKernel(args); });
+}
+
+absl::Status CpuBackend::CopyPages(const PageCopyArgs& args, Stream stream) {
+  return Enqueue(stream, [args] { RunPageCopy(args); });
 }
 
 absl::Status CpuBackend::Enqueue(Stream stream, std::function<void()> work) {

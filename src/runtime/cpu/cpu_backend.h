@@ -37,6 +37,8 @@ class CpuBackend final : public Backend {
   absl::Status Copy(const StridedCopy& copy, Stream stream) override;
   absl::Status Zero(AddressRange range, Stream stream) override;
   absl::Status Move(const MoveArgs& args, Stream stream) override;
+  absl::Status MoveSlots(const SlotArgs& args, Stream stream) override;
+  absl::Status CopyPages(const PageCopyArgs& args, Stream stream) override;
   absl::Status Enqueue(Stream stream, std::function<void()> work) override;
   absl::Status Synchronize(Stream stream) override;
   absl::Status Synchronize() override { return scheduler_.SynchronizeAll(); }

@@ -14,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "core/access.h"
 #include "core/status.h"
+#include "runtime/cuda/cache_kernels.h"
 #include "runtime/cuda/cuda_context.h"
 #include "runtime/cuda/move_kernel.h"
 
@@ -137,6 +138,16 @@ class CudaBackend final : public Backend {
   absl::Status Move(const MoveArgs& args, Stream stream) override {
     CudaScope scope(context_);
     return KVTIER_CUDA_CALL(LaunchMove, args, Native(stream));
+  }
+
+  absl::Status MoveSlots(const SlotArgs& args, Stream stream) override {
+    CudaScope scope(context_);
+    return KVTIER_CUDA_CALL(LaunchSlotKernel, args, Native(stream));
+  }
+
+  absl::Status CopyPages(const PageCopyArgs& args, Stream stream) override {
+    CudaScope scope(context_);
+    return KVTIER_CUDA_CALL(LaunchPageCopy, args, Native(stream));
   }
 
   absl::Status Enqueue(Stream stream, std::function<void()> work) override {
@@ -296,7 +307,9 @@ absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
   CudaScope scope(context);
   cudaDeviceProp properties = {};
   KVTIER_RETURN_IF_ERROR(KVTIER_CUDA_CALL(cudaGetDeviceProperties, &properties, ordinal));
-  KVTIER_RETURN_IF_ERROR(CudaStatus(LoadMoveKernels(), "loading the kernels"));
+  for (const auto load : {LoadMoveKernels, LoadSlotKernels, LoadPageCopyKernel}) {
+    KVTIER_RETURN_IF_ERROR(CudaStatus(load(), "loading the kernels"));
+  }
   backend = std::make_shared<CudaBackend>(
       context,
       DeviceInfo{absl::StrCat("cuda:", ordinal), properties.name, ordinal, NumaNodeOf(properties)});
