@@ -8,3 +8,7 @@ target_link_libraries(kvtier-bench
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 # Files of cases, in the order in which they run.
+if(KVTIER_HAVE_CUDA)
+  target_sources(kvtier-bench PRIVATE cache_kernel_cases.cc dense_copy.cu)
+  target_link_libraries(kvtier-bench PRIVATE CUDA::cudart_static)
+endif()
