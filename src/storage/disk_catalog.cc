@@ -284,10 +284,8 @@ bool DiskCatalog::Grow(int64_t page_bytes) {
         absl::StrCat("the disk store stays below its size: ", segment.status().message()));
   }
   growth_failure_ = segment.status();
-  if (!segment.ok()) {
-    next_growth_ = now + kGrowthRetry;
-    return false;
-  }
+  next_growth_ = segment.ok() ? now : now + kGrowthRetry;
+  if (!segment.ok()) return false;
   shelves_.push_back(std::make_unique<Shelf>(Shelf{.segment = *std::move(segment)}));
   return true;
 }

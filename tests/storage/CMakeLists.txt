@@ -1,0 +1,13 @@
+kvtier_add_test(storage conformance_test.cc disk_fault_test.cc disk_test.cc redis_server.cc
+  store_support.cc valkey_test.cc)
+
+# Every build compiles the fuzzer, so that it cannot rot; only clang can link it.
+add_library(kvtier_storage_fuzzer OBJECT reader_fuzzer.cc)
+target_include_directories(kvtier_storage_fuzzer
+  PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(kvtier_storage_fuzzer PUBLIC kvtier)
+if(KVTIER_SANITIZE MATCHES "fuzzer-no-link")
+  add_executable(kvtier-storage-fuzzer)
+  target_link_libraries(kvtier-storage-fuzzer PRIVATE kvtier_storage_fuzzer)
+  target_link_options(kvtier-storage-fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
