@@ -41,6 +41,8 @@ add_subdirectory(src/core)
 add_subdirectory(src/runtime)
 add_subdirectory(src/host_pool)
 add_subdirectory(src/device_pool)
+add_subdirectory(src/staging)
+add_subdirectory(src/transfer)
 add_subdirectory(src/index)
 add_subdirectory(src/storage)
 

@@ -77,7 +77,7 @@ struct MlaShape {
 class KvGeometry {
  public:
   static constexpr int kMaxPlanes = 4096;
-  static constexpr int kMaxPageSize = 1 << 20;
+  static constexpr int kMaxPageSize = 1 << 16;
   static constexpr int64_t kMaxPageBytes = int64_t{1} << 34;
 
   static absl::StatusOr<KvGeometry> Mha(const MhaShape& shape);

@@ -44,7 +44,7 @@ TEST(Geometry, RefusesZeroAndOverflowingSizesByName) {
                                          .kv_heads = kHuge,
                                          .head_dim = kHuge,
                                          .dtype = DType::kFloat32,
-                                         .page_size = kHuge}),
+                                         .page_size = KvGeometry::kMaxPageSize}),
                         {"page_bytes"}));
   EXPECT_TRUE(
       IsInvalid(KvGeometry::Mha(

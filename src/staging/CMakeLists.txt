@@ -1,0 +1,1 @@
+target_sources(kvtier PRIVATE staging_ring.cc table_ring.cc)

@@ -1,0 +1,173 @@
+#include "transfer/lane.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/access.h"
+#include "core/status.h"
+#include "transfer/planner.h"
+#include "transfer/tuning.h"
+
+namespace kvtier::internal {
+namespace {
+
+constexpr int64_t kTableBytes = 4 * kMiB;
+// Longer lists go in batches, so that two of them and the strips fit in half of the table ring.
+constexpr int64_t kMaxBatchEntries = 192 * 1024;
+static_assert(2 * kMaxBatchEntries * sizeof(int32_t) + KvGeometry::kMaxPlanes * sizeof(Strip) <=
+              kTableBytes / 2);
+
+const char* NameOf(Direction direction) {
+  return direction == Direction::kLoad ? "kvtier load" : "kvtier backup";
+}
+
+int64_t CountRuns(const std::vector<int32_t>& entries) {
+  int64_t runs = entries.empty() ? 0 : 1;
+  for (size_t i = 1; i < entries.size(); ++i) runs += entries[i] != entries[i - 1] + 1;
+  return runs;
+}
+
+int64_t& BytesOn(CopyPath path, LaneStats& stats) {
+  if (path == CopyPath::kDirect) return stats.direct_bytes;
+  return path == CopyPath::kStaged ? stats.staged_bytes : stats.mapped_bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, const Topology& topology,
+                                                   Completions& completions, Direction direction,
+                                                   const TransferOptions& options) {
+  KVTIER_ASSIGN_OR_RETURN(StagingRing ring, StagingRing::Create(backend, options.staging_bytes / 2,
+                                                                kStages, NameOf(direction)));
+  KVTIER_ASSIGN_OR_RETURN(TableRing tables, TableRing::Create(backend, kTableBytes));
+  return std::unique_ptr<Lane>(
+      new Lane(backend, topology, completions, options, std::move(ring), std::move(tables)));
+}
+
+Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
+           const TransferOptions& options, StagingRing ring, TableRing tables)
+    : backend_(backend),
+      topology_(topology),
+      completions_(completions),
+      path_(options.path),
+      max_blocks_(options.max_kernel_blocks),
+      ring_(std::move(ring)),
+      tables_(std::move(tables)) {}
+
+absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
+  KVTIER_RETURN_IF_ERROR(backend_.CheckNotCapturing(stream));
+  for (const IndexList* list : {&request.device, &request.host}) {
+    if (!list->on_device() || list->size() <= 0) continue;
+    const bool aligned = reinterpret_cast<uint64_t>(list->data()) % (list->is_int64() ? 8 : 4) == 0;
+    if (!aligned || !backend_.KernelsReach(list->data())) {
+      return InvalidArgument("the ", list == &request.host ? "host" : "device",
+                             " list is not an aligned array in the memory of ",
+                             backend_.info().name);
+    }
+  }
+  std::lock_guard lock(mutex_);
+  KVTIER_ASSIGN_OR_RETURN(const CheckedLists lists, Check(request, topology_, path_, seen_));
+  if (lists.tokens == 0) return Transfer();
+
+  Progress progress;
+  KVTIER_ASSIGN_OR_RETURN(progress.ready, backend_.Record(stream, Timing::kUntimed));
+  progress.fault = completions_.WaitForRoom(request.direction);
+  if (absl::Status status = QueueBatches(request, lists, progress); !status.ok()) {
+    // There may be no event to hand to the caller, so the work that was queued ends here.
+    for (int i = 0; i < ring_.size(); ++i) backend_.Synchronize(ring_[i].stream).IgnoreError();
+    return status;
+  }
+
+  const int indices_per_page = request.unit == IndexUnit::kSlots ? topology_.page_size : 1;
+  QueuedTransfer& queued = progress.queued;
+  queued.direction = request.direction;
+  queued.layers = request.layers;
+  queued.bytes = progress.moved.bytes();
+  queued.profiler_range = backend_.BeginRange(NameOf(request.direction));
+  queued.fault = progress.fault;
+  queued.counters = &completions_.counters(request.direction);
+  queued.device_limit = topology_.device.pages * indices_per_page;
+  queued.host_limit = topology_.host.pages * indices_per_page;
+  const double host_pages =
+      lists.host.in_host_memory() ? static_cast<double>(lists.tokens) / topology_.page_size : 0;
+  queued.counters->AddQueued(progress.moved, host_pages, CountRuns(lists.host.entries));
+
+  auto transfer = std::make_shared<TransferState>(std::move(queued));
+  completions_.Watch(transfer);
+  return Access::Make<Transfer>(std::move(transfer));
+}
+
+absl::Status Lane::QueueBatches(const Request& request, const CheckedLists& lists,
+                                Progress& progress) {
+  const auto [finer, coarser] =
+      std::minmax(lists.device.tokens_per_entry, lists.host.tokens_per_entry);
+  static_assert(kMaxBatchEntries >= KvGeometry::kMaxPageSize);
+  const int64_t batch_tokens = kMaxBatchEntries * finer / coarser * coarser;
+  if (lists.tokens <= batch_tokens) return QueueBatch(request, lists, progress);
+  for (int64_t& first = progress.first_token; first < lists.tokens; first += batch_tokens) {
+    const int64_t tokens = std::min(batch_tokens, lists.tokens - first);
+    KVTIER_RETURN_IF_ERROR(QueueBatch(
+        request, {lists.device.Slice(first, tokens), lists.host.Slice(first, tokens), tokens},
+        progress));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lane::QueueBatch(const Request& request, const CheckedLists& lists,
+                              Progress& progress) {
+  const Plan plan = MakePlan(topology_, request, lists, path_, ring_.stage_bytes());
+  const int stage = (last_stage_ + 1) % ring_.size();
+  const Stream stream = ring_[stage].stream;
+  const int tokens_per_index = request.unit == IndexUnit::kPages ? topology_.page_size : 1;
+  LaunchContext context{
+      .fault = progress.fault,
+      .fault_position_offset = static_cast<int32_t>(progress.first_token / tokens_per_index),
+      .max_blocks = max_blocks_};
+  // The upload comes before the waits, so that it overlaps the transfer before.
+  if (!plan.strips.empty()) KVTIER_RETURN_IF_ERROR(UploadTables(plan, lists, stream, context));
+  if (last_end_) KVTIER_RETURN_IF_ERROR(backend_.Wait(stream, last_end_));
+  KVTIER_RETURN_IF_ERROR(backend_.Wait(stream, progress.ready));
+  KVTIER_ASSIGN_OR_RETURN(EventPtr start, backend_.Record(stream, Timing::kTimed));
+
+  QueuedTransfer& queued = progress.queued;
+  if (!queued.start) queued.start = start;
+  queued.arrivals.clear();  // a layer has arrived only when its last batch has
+  StepQueuer queuer(backend_, ring_, request.direction, stage, std::move(start), context);
+  for (const Step& step : plan.steps) {
+    const Step* next = &step == &plan.steps.back() ? nullptr : &step + 1;
+    KVTIER_RETURN_IF_ERROR(queuer.Queue(step, next));
+    BytesOn(step.path, progress.moved) += step.bytes;
+    if (step.completes_layers != 0 && next != nullptr) {
+      KVTIER_ASSIGN_OR_RETURN(EventPtr arrived, queuer.Join(Timing::kUntimed));
+      queued.arrivals.push_back({step.completes_layers, std::move(arrived)});
+    }
+  }
+  KVTIER_ASSIGN_OR_RETURN(queued.end, queuer.Join(Timing::kTimed));
+  last_end_ = queued.end;
+  last_stage_ = queuer.stage();
+  if (!plan.strips.empty()) tables_.KeepUntil(queued.end);
+  return absl::OkStatus();
+}
+
+absl::Status Lane::UploadTables(const Plan& plan, const CheckedLists& lists, Stream stream,
+                                LaunchContext& context) {
+  const int64_t bytes = plan.strips.size() * sizeof(Strip) +
+                        (lists.device.entries.size() + lists.host.entries.size()) * sizeof(int32_t);
+  KVTIER_ASSIGN_OR_RETURN(const TableRing::Section section, tables_.Acquire(bytes));
+  int64_t used = 0;
+  const auto append = [&](const auto& table) -> const void* {
+    const int64_t size = table.size() * sizeof(table[0]);
+    std::memcpy(section.pinned + used, table.data(), size);
+    return section.device + std::exchange(used, used + size);
+  };
+  const auto entries_of = [&](const CheckedList& list) {
+    return list.in_host_memory() ? append(list.entries) : list.on_device.data();
+  };
+  context.strips = static_cast<const Strip*>(append(plan.strips));
+  context.device_entries = entries_of(lists.device);
+  context.host_entries = entries_of(lists.host);
+  return backend_.Copy({section.device, section.pinned, bytes}, stream);
+}
+
+}  // namespace kvtier::internal

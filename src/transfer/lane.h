@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "staging/staging_ring.h"
+#include "staging/table_ring.h"
+#include "transfer/completions.h"
+#include "transfer/request.h"
+#include "transfer/step_queuer.h"
+
+namespace kvtier::internal {
+
+// One direction's streams and staging. Its transfers run one after another. Thread-safe.
+class Lane {
+ public:
+  // The references outlive the lane.
+  static absl::StatusOr<std::unique_ptr<Lane>> Create(Backend& backend, const Topology& topology,
+                                                      Completions& completions, Direction direction,
+                                                      const TransferOptions& options);
+
+  // Queues all of `request` behind `stream`. On an error, nothing of it is left running.
+  absl::StatusOr<Transfer> Submit(const Request& request, Stream stream);
+
+  int64_t staging_bytes() const { return ring_.stage_bytes() * ring_.size(); }
+  int64_t device_bytes() const { return staging_bytes() + tables_.bytes(); }
+
+ private:
+  // A transfer while its batches are being queued.
+  struct Progress {
+    EventPtr ready;  // the caller's stream at the call
+    IndexFault* fault = nullptr;
+    int64_t first_token = 0;
+    LaneStats moved;
+    QueuedTransfer queued;
+  };
+
+  Lane(Backend& backend, const Topology& topology, Completions& completions,
+       const TransferOptions& options, StagingRing ring, TableRing tables);
+
+  absl::Status QueueBatches(const Request& request, const CheckedLists& lists, Progress& progress);
+  absl::Status QueueBatch(const Request& request, const CheckedLists& lists, Progress& progress);
+  absl::Status UploadTables(const Plan& plan, const CheckedLists& lists, Stream stream,
+                            LaunchContext& context);
+
+  Backend& backend_;
+  const Topology& topology_;
+  Completions& completions_;
+  const CopyPath path_;
+  const int max_blocks_;
+  const StagingRing ring_;
+
+  std::mutex mutex_;
+  TableRing tables_;
+  std::vector<bool> seen_;
+  int last_stage_ = 0;
+  EventPtr last_end_;
+};
+
+}  // namespace kvtier::internal

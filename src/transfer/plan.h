@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kvtier/transfer_engine.h"
+#include "runtime/move.h"
+#include "transfer/dma.h"
+
+namespace kvtier::internal {
+
+// A move whose pointers, and limit on blocks, the lane has yet to fill in.
+struct Launch {
+  int32_t first_strip = 0;  // in Plan::strips
+  MoveArgs args;
+};
+
+// One turn on the link. A staged step fills one staging buffer, and drains it.
+struct Step {
+  CopyPath path = CopyPath::kMapped;
+  int64_t bytes = 0;
+  std::vector<DmaCopy> copies;
+  std::vector<Launch> launches;
+  // If not 0, the layers below it have arrived once this step and those before it have ended.
+  int completes_layers = 0;
+};
+
+struct Plan {
+  std::vector<Strip> strips;
+  std::vector<Step> steps;
+};
+
+}  // namespace kvtier::internal

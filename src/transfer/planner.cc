@@ -1,0 +1,117 @@
+#include "transfer/planner.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "transfer/route.h"
+#include "transfer/tuning.h"
+
+namespace kvtier::internal {
+namespace {
+
+bool KeepsTheLinkBusy(const Estimate& estimate) {
+  return estimate.piece_bytes >= kMinCopyRowBytes && estimate.mean_copy_bytes >= kMinCopyBytes;
+}
+
+class Planner {
+ public:
+  Planner(const Topology& topology, const Request& request, const CheckedLists& lists,
+          CopyPath path, int64_t stage_bytes)
+      : topology_(topology), request_(request), lists_(lists) {
+    const auto allows = [&](CopyPath candidate) {
+      return path == CopyPath::kAuto || path == candidate;
+    };
+    if (allows(CopyPath::kMapped)) {
+      mapped_.emplace(topology, lists, request.direction, CopyPath::kMapped, kMappedStepBytes);
+    }
+    if (allows(CopyPath::kStaged) && lists.host.in_host_memory()) {
+      staged_.emplace(topology, lists, request.direction, CopyPath::kStaged, stage_bytes);
+    }
+    if (allows(CopyPath::kDirect) && lists.host.in_host_memory() && lists.device.in_host_memory()) {
+      direct_.emplace(topology, lists, request.direction, CopyPath::kDirect, kDirectStepBytes);
+    }
+  }
+
+  // Groups start small, so that the first layer comes early, and double only as far as their pieces
+  // require: the model's last layers cannot start until the whole last group is there.
+  Plan Make() {
+    const auto [begin, end] = request_.layers;
+    int size = request_.layer_by_layer ? SmallestGroup() : end - begin;
+    const int largest = request_.layer_by_layer ? LargestGroup(size) : size;
+    Plan plan;
+    for (int layer = begin; layer < end; layer += size) {
+      size = std::clamp(layer - begin, size, largest);
+      const LayerRange group = {layer, std::min(layer + size, end)};
+      RouteFor(group).AddSteps(group, plan);
+    }
+    return plan;
+  }
+
+ private:
+  LayerRange FirstLayers(int count) const {
+    return {request_.layers.begin, std::min(request_.layers.begin + count, request_.layers.end)};
+  }
+
+  int SmallestGroup() const {
+    double bytes = 0;
+    for (const PlanePair& plane : topology_.planes) bytes += plane.page_bytes;
+    const double layer_bytes = bytes / topology_.page_size * lists_.tokens / topology_.layers;
+    return static_cast<int>(std::clamp<double>(kMinGroupBytes / layer_bytes, 1, topology_.layers));
+  }
+
+  int LargestGroup(int smallest) const {
+    const int layers = request_.layers.end - request_.layers.begin;
+    if (staged_) {
+      for (int size = smallest; size <= std::max<int>(smallest, layers / kMaxGroupShare);
+           size *= 2) {
+        if (KeepsTheLinkBusy(staged_->EstimateFor(FirstLayers(size)))) return size;
+      }
+    }
+    int size = smallest;
+    if (!mapped_) return size;
+    // In some layouts more layers make no longer pieces.
+    const int64_t wanted =
+        std::min(kMinMappedPieceBytes, mapped_->EstimateFor(request_.layers).piece_bytes);
+    while (mapped_->EstimateFor(FirstLayers(size)).piece_bytes < wanted) size *= 2;
+    return size;
+  }
+
+  Route& RouteFor(LayerRange group) {
+    if (!mapped_) return staged_ ? *staged_ : *direct_;
+    if (direct_) {
+      const Estimate direct = direct_->EstimateFor(group);
+      if (direct.piece_bytes >= kMinCopyRowBytes &&
+          (direct.copies <= kFewCopies || direct.mean_copy_bytes >= kDirectStepBytes / 2)) {
+        return *direct_;
+      }
+    }
+    return staged_ && KeepsTheLinkBusy(staged_->EstimateFor(group)) ? *staged_ : *mapped_;
+  }
+
+  const Topology& topology_;
+  const Request& request_;
+  const CheckedLists& lists_;
+  std::optional<Route> mapped_;
+  std::optional<Route> staged_;
+  std::optional<Route> direct_;
+};
+
+int64_t CountCommands(const Plan& plan) {
+  int64_t commands = 0;
+  for (const Step& step : plan.steps)
+    commands += std::ssize(step.copies) + std::ssize(step.launches);
+  return commands;
+}
+
+}  // namespace
+
+Plan MakePlan(const Topology& topology, const Request& request, const CheckedLists& lists,
+              CopyPath path, int64_t stage_bytes) {
+  if (path != CopyPath::kAuto || topology.has_copy_engine) {
+    Plan plan = Planner(topology, request, lists, path, stage_bytes).Make();
+    if (path != CopyPath::kAuto || CountCommands(plan) <= kMaxCommands) return plan;
+  }
+  return Planner(topology, request, lists, CopyPath::kMapped, stage_bytes).Make();
+}
+
+}  // namespace kvtier::internal

@@ -1,0 +1,267 @@
+#include "transfer/route.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/arithmetic.h"
+
+namespace kvtier::internal {
+namespace {
+
+uint64_t BitsOf(const StripSide& side, bool uses_tokens) {
+  return side.base | side.page_stride | (uses_tokens ? side.token_stride : 0);
+}
+
+// The largest power of two, up to 16, that divides all the numbers that were or-ed into `bits`.
+int32_t AlignmentOf(uint64_t bits) {
+  bits |= 16;
+  return static_cast<int32_t>(bits & -bits);
+}
+
+MoveList MoveListOf(const CheckedList& list, const PoolShape& pool, int page_size,
+                    int item_tokens) {
+  MoveList moved{.limit = static_cast<int32_t>(pool.pages * page_size / list.tokens_per_entry),
+                 .is_int64 = list.on_device.is_int64()};
+  if (item_tokens != page_size) {
+    moved.addressing = list.tokens_per_entry == 1 ? Addressing::kSlots : Addressing::kTokensOfPages;
+  }
+  return moved;
+}
+
+}  // namespace
+
+template <typename Visit>
+void Route::ForEachRun(Visit visit) const {
+  const int page_size = topology_.page_size;
+  const bool direct = path_ == CopyPath::kDirect;
+  const bool crosses_pages =
+      unit_tokens_ == page_size ||
+      (topology_.host.linear_slots && (!direct || topology_.device.linear_slots));
+  const auto follows = [&](int32_t slot, int32_t first_slot, int32_t tokens) {
+    return slot == first_slot + tokens && (crosses_pages || slot % page_size != 0);
+  };
+  const int stride = direct ? std::min(lists_.host.tokens_per_entry, lists_.device.tokens_per_entry)
+                            : lists_.host.tokens_per_entry;
+  const int units_per_stride = stride / unit_tokens_;
+  Run run;
+  for (int32_t token = 0; token < lists_.tokens; token += stride) {
+    const int32_t host = lists_.host.SlotAt(token);
+    const int32_t device = direct ? lists_.device.SlotAt(token) : 0;
+    const int32_t tokens = run.units * unit_tokens_;
+    if (!follows(host, run.host_slot, tokens) ||
+        (direct && !follows(device, run.device_slot, tokens))) {
+      if (run.units > 0) visit(run);
+      run = {run.first_unit + run.units, 0, host, device};
+    }
+    run.units += units_per_stride;
+  }
+  visit(run);
+}
+
+Route::Route(const Topology& topology, const CheckedLists& lists, Direction direction,
+             CopyPath path, int64_t step_bytes)
+    : topology_(topology),
+      lists_(lists),
+      direction_(direction),
+      path_(path),
+      step_bytes_(step_bytes) {
+  const int page_size = topology.page_size;
+  const bool host_pages =
+      lists.host.tokens_per_entry == page_size && topology.host.contiguous_pages;
+  if (host_pages && lists.device.tokens_per_entry == page_size &&
+      topology.device.contiguous_pages) {
+    item_tokens_ = page_size;
+  }
+  // A staged step can gather tokens and still copy pages, provided that no page has to be cut.
+  const bool stages_pages =
+      path == CopyPath::kStaged && host_pages && topology.largest_plane_page_bytes <= step_bytes;
+  unit_tokens_ = stages_pages ? page_size : item_tokens_;
+  units_ = lists.tokens / unit_tokens_;
+  if (path == CopyPath::kMapped) {
+    run_count_ = units_;
+  } else {
+    ForEachRun([this](const Run&) { ++run_count_; });
+  }
+}
+
+int64_t Route::BytesOf(const PlanePair& plane, int tokens) const {
+  return tokens == topology_.page_size ? plane.page_bytes : plane.page_bytes / topology_.page_size;
+}
+
+int64_t Route::UnitStride(const StripSide& side) const {
+  return unit_tokens_ == topology_.page_size ? side.page_stride : side.token_stride;
+}
+
+bool Route::Continues(const Band& band, const PlanePair& plane) const {
+  const StripSide& first = band.planes.front()->host;
+  return path_ != CopyPath::kDirect && plane.host.base == first.base + band.unit_bytes &&
+         plane.host.page_stride == first.page_stride && UnitStride(plane.host) == UnitStride(first);
+}
+
+std::vector<const PlanePair*> Route::PlanesOf(LayerRange layers) const {
+  std::vector<const PlanePair*> planes;
+  planes.reserve(topology_.planes.size());
+  for (const PlanePair& plane : topology_.planes) {
+    if (plane.layer >= layers.begin && plane.layer < layers.end) planes.push_back(&plane);
+  }
+  return planes;
+}
+
+std::vector<Route::Bundle> Route::BundlesOf(const std::vector<const PlanePair*>& planes) const {
+  std::vector<Bundle> bundles;
+  bool open = false;  // whether the last bundle takes more planes
+  for (const PlanePair* const& plane : planes) {
+    const int64_t bytes = BytesOf(*plane, unit_tokens_);
+    if (bytes > step_bytes_) {
+      for (int64_t column = 0; column < bytes; column += step_bytes_) {
+        const int64_t part = std::min(step_bytes_, bytes - column);
+        bundles.push_back({{{{&plane, 1}, part}}, part, column});
+      }
+      open = false;
+      continue;
+    }
+    open = open && bundles.back().unit_bytes + bytes <= step_bytes_;
+    if (open && Continues(bundles.back().bands.back(), *plane)) {
+      Band& band = bundles.back().bands.back();
+      band = {{band.planes.data(), band.planes.size() + 1}, band.unit_bytes + bytes};
+    } else {
+      // Once a bundle can fill a step, another band would only make its copies shorter.
+      if (!open || bundles.back().unit_bytes * units_ >= step_bytes_) bundles.emplace_back();
+      bundles.back().bands.push_back({{&plane, 1}, bytes});
+      open = true;
+    }
+    bundles.back().unit_bytes += bytes;
+  }
+  for (Bundle& bundle : bundles) {
+    bundle.units_per_step = DivideUp(units_, DivideUp(units_, step_bytes_ / bundle.unit_bytes));
+  }
+  return bundles;
+}
+
+// A staging buffer holds the bundle's bands one after another, each as [unit][plane][bytes].
+std::vector<Launch> Route::AddStrips(const Bundle& bundle, std::vector<Strip>& strips) const {
+  struct SizedStrip {
+    int64_t fragment_bytes;
+    Strip strip;
+  };
+  std::vector<SizedStrip> sized;
+  uint64_t band_offset = 0;
+  for (const Band& band : bundle.bands) {
+    uint64_t offset = band_offset;
+    for (const PlanePair* plane : band.planes) {
+      const int64_t fragment = std::min(BytesOf(*plane, item_tokens_), band.unit_bytes);
+      sized.push_back(
+          {fragment, {plane->device, plane->host, {offset, band.unit_bytes, fragment}}});
+      offset += BytesOf(*plane, unit_tokens_);
+    }
+    band_offset += band.unit_bytes * bundle.units_per_step;
+  }
+  // The kernel takes one size of fragment at a time.
+  std::stable_sort(sized.begin(), sized.end(), [](const SizedStrip& a, const SizedStrip& b) {
+    return a.fragment_bytes < b.fragment_bytes;
+  });
+
+  const int page_size = topology_.page_size;
+  const bool by_token = item_tokens_ != page_size;
+  std::vector<Launch> launches;
+  for (const auto& [fragment_bytes, strip] : sized) {
+    if (launches.empty() || launches.back().args.fragment_bytes != fragment_bytes) {
+      launches.push_back(
+          {static_cast<int32_t>(strips.size()),
+           {.to_device = direction_ == Direction::kLoad,
+            .strips_adjacent =
+                item_tokens_ == unit_tokens_ && bundle.bands.front().planes.size() > 1,
+            .page_size = page_size,
+            .fragment_bytes = static_cast<int32_t>(fragment_bytes),
+            .column = bundle.column,
+            .alignment = AlignmentOf(fragment_bytes | bundle.column),
+            .device = MoveListOf(lists_.device, topology_.device, page_size, item_tokens_),
+            .host = MoveListOf(lists_.host, topology_.host, page_size, item_tokens_),
+            .staged_addressing =
+                item_tokens_ == unit_tokens_ ? Addressing::kPages : Addressing::kSlots}});
+    }
+    MoveArgs& args = launches.back().args;
+    ++args.strip_count;
+    args.alignment =
+        AlignmentOf(args.alignment | BitsOf(strip.device, by_token) | BitsOf(strip.host, by_token) |
+                    (path_ == CopyPath::kStaged ? BitsOf(strip.staged, false) : 0));
+    strips.push_back(strip);
+  }
+  return launches;
+}
+
+void Route::AppendCopies(const Bundle& bundle, const Run& run, int64_t staged_unit,
+                         std::vector<DmaCopy>& copies) const {
+  const Divisor page_size(topology_.page_size);
+  const Place host = PlaceOfSlot(run.host_slot, page_size);
+  const Place device = PlaceOfSlot(run.device_slot, page_size);
+  const bool direct = path_ == CopyPath::kDirect;
+  uint64_t band_offset = 0;
+  for (const Band& band : bundle.bands) {
+    const PlanePair& first = *band.planes.front();
+    AppendCopy({.device = direct ? AddressOf(first.device, device) + bundle.column
+                                 : band_offset + staged_unit * band.unit_bytes,
+                .host = AddressOf(first.host, host) + bundle.column,
+                .width = band.unit_bytes,
+                .rows = run.units,
+                .device_pitch = direct ? UnitStride(first.device) : band.unit_bytes,
+                .host_pitch = UnitStride(first.host)},
+               !direct || topology_.device_is_one_allocation, copies);
+    band_offset += band.unit_bytes * bundle.units_per_step;
+  }
+}
+
+Estimate Route::EstimateFor(LayerRange layers) const {
+  const std::vector<const PlanePair*> planes = PlanesOf(layers);
+  Estimate estimate{.piece_bytes = std::numeric_limits<int64_t>::max()};
+  int64_t bytes = 0;
+  std::vector<DmaCopy> copies;
+  for (const Bundle& bundle : BundlesOf(planes)) {
+    const int64_t units = std::min(units_ / run_count_, bundle.units_per_step);
+    copies.clear();
+    AppendCopies(bundle, {.units = static_cast<int32_t>(units)}, 0, copies);
+    estimate.copies +=
+        std::ssize(copies) * std::max(run_count_, DivideUp(units_, bundle.units_per_step));
+    for (const DmaCopy& copy : copies)
+      estimate.piece_bytes = std::min(estimate.piece_bytes, copy.width);
+    bytes += bundle.unit_bytes * units_;
+  }
+  estimate.mean_copy_bytes = bytes / estimate.copies;
+  return estimate;
+}
+
+void Route::AddSteps(LayerRange layers, Plan& plan) {
+  if (path_ != CopyPath::kMapped && runs_.empty()) {
+    ForEachRun([this](const Run& run) { runs_.push_back(run); });
+  }
+  const int items_per_unit = unit_tokens_ / item_tokens_;
+  const std::vector<const PlanePair*> planes = PlanesOf(layers);
+  for (const Bundle& bundle : BundlesOf(planes)) {
+    std::vector<Launch> launches;
+    if (path_ != CopyPath::kDirect) launches = AddStrips(bundle, plan.strips);
+    auto run = runs_.begin();
+    for (int64_t first = 0; first < units_; first += bundle.units_per_step) {
+      const int64_t end = std::min(first + bundle.units_per_step, units_);
+      Step& step =
+          plan.steps.emplace_back(Step{path_, (end - first) * bundle.unit_bytes, {}, launches});
+      for (Launch& launch : step.launches) {
+        launch.args.first_item = static_cast<int32_t>(first * items_per_unit);
+        launch.args.item_count = static_cast<int32_t>((end - first) * items_per_unit);
+      }
+      for (int64_t unit = first; unit < end && run != runs_.end();) {
+        const int32_t skipped = static_cast<int32_t>(unit - run->first_unit);
+        const Run part = {
+            .units = static_cast<int32_t>(std::min<int64_t>(run->units - skipped, end - unit)),
+            .host_slot = run->host_slot + skipped * unit_tokens_,
+            .device_slot = run->device_slot + skipped * unit_tokens_};
+        AppendCopies(bundle, part, unit - first, step.copies);
+        unit += part.units;
+        if (skipped + part.units == run->units) ++run;
+      }
+      SplitAtRegistrations(topology_.registration_ends, step.copies);
+    }
+  }
+  plan.steps.back().completes_layers = layers.end;
+}
+
+}  // namespace kvtier::internal

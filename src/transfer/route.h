@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "transfer/plan.h"
+#include "transfer/request.h"
+
+namespace kvtier::internal {
+
+// The copies that a group of layers would take on one path, judged by a run of the mean length.
+struct Estimate {
+  int64_t copies = 0;
+  int64_t mean_copy_bytes = 0;
+  // The shortest piece that is contiguous in host memory.
+  int64_t piece_bytes = 0;
+};
+
+// Turns groups of layers into steps, for one pair of lists on one path. Its *unit* is what the
+// copy engine counts in: pages where a page is one piece, otherwise tokens.
+class Route {
+ public:
+  // The arguments outlive the route, and the lists suit the path. A step moves at most
+  // `step_bytes`.
+  Route(const Topology& topology, const CheckedLists& lists, Direction direction, CopyPath path,
+        int64_t step_bytes);
+
+  Estimate EstimateFor(LayerRange layers) const;
+  void AddSteps(LayerRange layers, Plan& plan);
+
+ private:
+  // Units that are neighbours in the host pool, and on the direct path in the device pool too.
+  struct Run {
+    int32_t first_unit = 0;  // counted along the lists
+    int32_t units = 0;
+    int32_t host_slot = 0;
+    int32_t device_slot = 0;
+  };
+
+  // Planes whose units one copy can take together, because they are neighbours in host memory.
+  struct Band {
+    absl::Span<const PlanePair* const> planes;
+    int64_t unit_bytes = 0;
+  };
+
+  // The bands that share steps, and the range of bytes of each unit that those steps move: all of
+  // it, unless a single plane's unit is more than a step holds.
+  struct Bundle {
+    std::vector<Band> bands;
+    int64_t unit_bytes = 0;
+    int64_t column = 0;
+    int64_t units_per_step = 0;
+  };
+
+  template <typename Visit>
+  void ForEachRun(Visit visit) const;
+  int64_t BytesOf(const PlanePair& plane, int tokens) const;
+  int64_t UnitStride(const StripSide& side) const;
+  bool Continues(const Band& band, const PlanePair& plane) const;
+  std::vector<const PlanePair*> PlanesOf(LayerRange layers) const;
+  std::vector<Bundle> BundlesOf(const std::vector<const PlanePair*>& planes) const;
+  std::vector<Launch> AddStrips(const Bundle& bundle, std::vector<Strip>& strips) const;
+  // `run` starts at unit `staged_unit` of the step.
+  void AppendCopies(const Bundle& bundle, const Run& run, int64_t staged_unit,
+                    std::vector<DmaCopy>& copies) const;
+
+  const Topology& topology_;
+  const CheckedLists& lists_;
+  const Direction direction_;
+  const CopyPath path_;
+  const int64_t step_bytes_;
+  int item_tokens_ = 1;  // what the kernel counts in
+  int unit_tokens_ = 1;
+  int64_t units_ = 0;
+  int64_t run_count_ = 0;
+  std::vector<Run> runs_;  // listed when the first copies are made
+};
+
+}  // namespace kvtier::internal

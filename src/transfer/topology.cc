@@ -1,0 +1,82 @@
+#include "transfer/topology.h"
+
+#include <algorithm>
+
+#include "core/access.h"
+#include "core/status.h"
+#include "host_pool/host_pool_state.h"
+
+namespace kvtier::internal {
+namespace {
+
+StripSide SideOf(const PlaneView& view) {
+  return {reinterpret_cast<uint64_t>(view.base), view.page_stride, view.token_stride};
+}
+
+PoolShape ShapeOf(const Pool& pool) {
+  const int page_size = pool.geometry().page_size();
+  PoolShape shape{.pages = pool.pages()};
+  for (size_t i = 0; i < pool.planes().size(); ++i) {
+    const PlaneView& view = pool.planes()[i];
+    shape.contiguous_pages &=
+        view.token_stride == pool.geometry().planes()[i].page_bytes / page_size;
+    shape.linear_slots &= view.page_stride == view.token_stride * page_size;
+  }
+  return shape;
+}
+
+AddressRange ExtentOf(const PoolState& pool) {
+  AddressRange all = PlaneExtent(pool.geometry, pool.memory, 0);
+  for (int i = 1; i < std::ssize(pool.memory.planes); ++i) {
+    const AddressRange plane = PlaneExtent(pool.geometry, pool.memory, i);
+    all = {std::min(all.begin, plane.begin), std::max(all.end, plane.end)};
+  }
+  return all;
+}
+
+}  // namespace
+
+absl::StatusOr<Topology> Topology::Of(const DevicePool& device_pool, const HostPool& host_pool) {
+  const KvGeometry& geometry = device_pool.geometry();
+  if (device_pool.device() != host_pool.device()) {
+    return InvalidArgument("the pools do not match: device_pool is on ",
+                           device_pool.device().name(), ", and host_pool was made for ",
+                           host_pool.device().name());
+  }
+  if (geometry != host_pool.geometry()) {
+    return InvalidArgument("the pools do not match: device_pool has ", geometry.ToString(),
+                           "; host_pool has ", host_pool.geometry().ToString());
+  }
+  const PoolState& device_state = *Access::Impl<Pool>(device_pool);
+  Topology topology{
+      .layers = geometry.layers(),
+      .page_size = geometry.page_size(),
+      .device = ShapeOf(device_pool),
+      .host = ShapeOf(host_pool),
+      .has_copy_engine = device_pool.device().is_cuda(),
+      .device_is_one_allocation = device_state.backend().IsOneAllocation(ExtentOf(device_state))};
+
+  const bool moves_by_token = !topology.device.contiguous_pages || !topology.host.contiguous_pages;
+  for (size_t i = 0; i < geometry.planes().size(); ++i) {
+    const PlaneSpec& spec = geometry.planes()[i];
+    if (moves_by_token && spec.page_bytes % topology.page_size != 0) {
+      return InvalidArgument("planes[", i, "].page_bytes is ", spec.page_bytes,
+                             "; beside planes with gaps between their rows it must be a multiple "
+                             "of page_size, ",
+                             topology.page_size);
+    }
+    topology.token_rows &= spec.token_rows;
+    topology.largest_plane_page_bytes =
+        std::max(topology.largest_plane_page_bytes, spec.page_bytes);
+    topology.planes.push_back({spec.layer, spec.page_bytes, SideOf(device_pool.planes()[i]),
+                               SideOf(host_pool.planes()[i])});
+  }
+  std::sort(topology.planes.begin(), topology.planes.end(),
+            [](const PlanePair& a, const PlanePair& b) { return a.host.base < b.host.base; });
+  for (const std::byte* end : StateOf(host_pool).pinning.ends) {
+    topology.registration_ends.push_back(reinterpret_cast<uint64_t>(end));
+  }
+  return topology;
+}
+
+}  // namespace kvtier::internal

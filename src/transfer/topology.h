@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kvtier/host_pool.h"
+#include "runtime/move.h"
+
+namespace kvtier::internal {
+
+struct PlanePair {
+  int layer = 0;
+  int64_t page_bytes = 0;
+  StripSide device;
+  StripSide host;
+};
+
+// What holds for all planes of one pool.
+struct PoolShape {
+  int64_t pages = 0;
+  // The rows of a page are one piece.
+  bool contiguous_pages = true;
+  // The first row of a page is one token stride after the last row of the page before.
+  bool linear_slots = true;
+};
+
+// All that the planner knows of a pair of pools.
+struct Topology {
+  static absl::StatusOr<Topology> Of(const DevicePool& device_pool, const HostPool& host_pool);
+
+  std::vector<PlanePair> planes;  // in the order of host memory
+  int layers = 0;
+  int page_size = 0;
+  bool token_rows = true;  // in every plane
+  int64_t largest_plane_page_bytes = 0;
+  PoolShape device;
+  PoolShape host;
+  // False for the CPU, where a copy engine would only copy the bytes twice.
+  bool has_copy_engine = false;
+  // Otherwise no copy may span two planes of the device pool.
+  bool device_is_one_allocation = false;
+  std::vector<uint64_t> registration_ends;  // ascending
+};
+
+}  // namespace kvtier::internal
