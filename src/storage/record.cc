@@ -79,14 +79,13 @@ absl::StatusOr<RecordHeader> DecodeHeader(Bytes bytes) {
                       .stamp = stamp};
 }
 
-absl::StatusOr<Bytes> DecodeRecord(Bytes record, std::string_view key) {
-  KVTIER_ASSIGN_OR_RETURN(const RecordHeader header, DecodeHeader(record));
-  if (header.key != key) return absl::DataLossError("the record is another key's");
-  const Bytes page = record.subspan(kRecordHeaderBytes);
-  if (page.size() != header.page_bytes || Checksum(page) != header.page_checksum) {
+absl::Status CheckRecord(Bytes header, Bytes page, std::string_view key) {
+  KVTIER_ASSIGN_OR_RETURN(const RecordHeader decoded, DecodeHeader(header));
+  if (decoded.key != key) return absl::DataLossError("the record is another key's");
+  if (page.size() != decoded.page_bytes || Checksum(page) != decoded.page_checksum) {
     return absl::DataLossError("the record's page is damaged");
   }
-  return page;
+  return absl::OkStatus();
 }
 
 absl::Status PageOfOtherSize(int64_t stored, int64_t wanted) {

@@ -37,9 +37,9 @@ EncodedHeader EncodeHeader(const RecordHeader& header);
 // another version.
 absl::StatusOr<RecordHeader> DecodeHeader(Bytes bytes);
 
-// The page in `record`, a header followed by its page, if it is whole and belongs to `key`. Fails
-// as DecodeHeader does.
-absl::StatusOr<Bytes> DecodeRecord(Bytes record, std::string_view key);
+// OK if `page` is the one that `header` describes, and belongs to `key`. Fails as DecodeHeader
+// does.
+absl::Status CheckRecord(Bytes header, Bytes page, std::string_view key);
 
 // Little-endian integers of `width` bytes.
 void StoreInteger(uint64_t value, int width, std::byte* out);

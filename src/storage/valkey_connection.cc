@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 
 #include "absl/memory/memory.h"
@@ -19,7 +21,8 @@ namespace kvtier::internal {
 namespace {
 
 constexpr int kDefaultPort = 6379;
-constexpr size_t kInputBytes = 256 << 10;
+constexpr size_t kInputBytes = 32 << 10;
+constexpr size_t kLongestLengthLine = 32;
 constexpr size_t kCommandsPerSend = 64;
 
 void AppendArguments(std::string& out, std::initializer_list<absl::string_view> arguments) {
@@ -84,7 +87,6 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress
   auto connection = absl::WrapUnique(new Connection(context));
   if (context->err != 0) return absl::UnavailableError(context->errstr);
   fcntl(context->fd, F_SETFD, FD_CLOEXEC);
-  context->reader->maxbuf = 0;  // Keep the parser's buffer from one page to the next.
   connection->input_.resize(kInputBytes);
 
   const auto add_step = [&](Step step, Command command) {
@@ -103,11 +105,14 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress
   return connection;
 }
 
-void Connection::Queue(Command command) { output_.push_back(std::move(command)); }
+void Connection::Queue(Command command) {
+  landings_.push_back(command.landing);
+  output_.push_back(std::move(command));
+}
 
 short Connection::poll_events() const { return Sendable() > 0 ? POLLIN | POLLOUT : POLLIN; }
 
-absl::Status Connection::Advance(absl::FunctionRef<void(const redisReply&)> on_reply) {
+absl::Status Connection::Advance(absl::FunctionRef<void(const Reply&)> on_reply) {
   // A server that hangs up may first have said why.
   KVTIER_RETURN_IF_ERROR(Receive(on_reply));
   return Send();
@@ -144,28 +149,77 @@ absl::Status Connection::Send() {
   return absl::OkStatus();
 }
 
-absl::Status Connection::Receive(absl::FunctionRef<void(const redisReply&)> on_reply) {
-  const ssize_t count = recv(fd(), input_.data(), input_.size(), MSG_DONTWAIT);
+absl::Status Connection::Receive(absl::FunctionRef<void(const Reply&)> on_reply) {
+  auto& [header, page, line_end] = unfilled_;
+  const size_t page_room = header.empty() ? page.size() : 0;
+  std::array<iovec, 2> parts = {
+      {{page.data(), page_room}, {input_.data() + input_kept_, input_.size() - input_kept_}}};
+  const ssize_t count = readv(fd(), parts.data(), parts.size());
   if (count < 0) return SocketError();
   if (count == 0) return absl::UnavailableError("the server closed the connection");
   traffic_ += count;
+  const size_t landed = std::min<size_t>(count, page_room);
+  page.remove_prefix(landed);
 
-  redisReader* reader = context_->reader;
-  redisReaderFeed(reader, input_.data(), count);  // A failure shows below.
-  while (true) {
-    void* parsed = nullptr;
-    if (redisReaderGetReply(reader, &parsed) != REDIS_OK) {
-      return absl::UnavailableError(absl::StrCat("cannot read the reply: ", reader->errstr));
-    }
-    if (parsed == nullptr) return absl::OkStatus();
-    const std::unique_ptr<redisReply, void (*)(void*)> reply(static_cast<redisReply*>(parsed),
-                                                             freeReplyObject);
-    if (steps_.empty()) {
-      on_reply(*reply);
+  absl::string_view input(input_.data(), input_kept_ + count - landed);
+  while (!input.empty()) {
+    if (!line_end.empty()) {
+      Land(input, on_reply);
+    } else if (input.size() < kLongestLengthLine && !absl::StrContains(input, '\n')) {
+      break;
     } else {
-      KVTIER_RETURN_IF_ERROR(FinishStep(*reply));
+      KVTIER_RETURN_IF_ERROR(Parse(input, on_reply));
     }
   }
+  std::memmove(input_.data(), input.data(), input.size());
+  input_kept_ = input.size();
+  return absl::OkStatus();
+}
+
+// The parser gets a line at a time, and so never holds the start of the next reply.
+absl::Status Connection::Parse(absl::string_view& input,
+                               absl::FunctionRef<void(const Reply&)> on_reply) {
+  if (landings_.empty()) return absl::UnavailableError("it sent a reply to no command");
+  const absl::string_view line = input.substr(0, std::min(input.find('\n'), input.size()) + 1);
+  input.remove_prefix(line.size());
+  if (const absl::Span<std::byte> page = landings_.front();
+      !inside_reply_ && !page.empty() &&
+      line == absl::StrCat("$", kRecordHeaderBytes + page.size(), "\r\n")) {
+    unfilled_ = {absl::MakeSpan(header_), page, absl::MakeSpan(line_end_)};
+    return absl::OkStatus();
+  }
+
+  redisReader* reader = context_->reader;
+  void* parsed = nullptr;
+  if (redisReaderFeed(reader, line.data(), line.size()) != REDIS_OK ||
+      redisReaderGetReply(reader, &parsed) != REDIS_OK) {
+    return absl::UnavailableError(absl::StrCat("cannot read the reply: ", reader->errstr));
+  }
+  inside_reply_ = parsed == nullptr;
+  if (inside_reply_) return absl::OkStatus();
+  const std::unique_ptr<redisReply, void (*)(void*)> reply(static_cast<redisReply*>(parsed),
+                                                           freeReplyObject);
+  landings_.pop_front();
+  if (!steps_.empty()) return FinishStep(*reply);
+  on_reply({*reply});
+  return absl::OkStatus();
+}
+
+void Connection::Land(absl::string_view& input, absl::FunctionRef<void(const Reply&)> on_reply) {
+  for (absl::Span<std::byte>& part : unfilled_) {
+    const size_t size = std::min(part.size(), input.size());
+    std::memcpy(part.data(), input.data(), size);
+    part.remove_prefix(size);
+    input.remove_prefix(size);
+  }
+  if (!unfilled_.back().empty()) return;
+  unfilled_ = {};
+  landings_.pop_front();
+  redisReply reply{};
+  reply.type = REDIS_REPLY_STRING;
+  reply.str = reinterpret_cast<char*>(header_.data());
+  reply.len = header_.size();
+  on_reply({reply, /*landed=*/true});
 }
 
 // An error reply can quote its command, and so the password: its text goes nowhere.

@@ -36,27 +36,36 @@ struct Command {
   std::string head;
   Bytes page;
   std::string tail;
+  // If the reply is a record with a page of this size, the page is received straight into here.
+  absl::Span<std::byte> landing;
+};
+
+struct Reply {
+  const redisReply& value;
+  // The record's page is in the command's `landing`, and `value` holds only its header.
+  bool landed = false;
 };
 
 inline absl::string_view TextOf(const redisReply& reply) { return {reply.str, reply.len}; }
 
-// A non-blocking connection that logs in by itself. hiredis connects and parses; the sending is
-// ours, because hiredis would copy each page and can raise SIGPIPE. For one thread at a time.
+// A non-blocking connection that logs in by itself. hiredis connects and parses. Pages go round it,
+// because it would copy each several times, and its writes can raise SIGPIPE. For one thread at a
+// time.
 class Connection {
  public:
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const ServerAddress& address,
                                                           const ValkeyStoreOptions& options);
 
-  // The command's page is borrowed until `has_output()` is false or the connection is destroyed.
+  // Borrows the command's page and landing until `is_idle()` or the connection is destroyed.
   void Queue(Command command);
 
   // Sends and receives what it can without waiting, and passes on each whole reply. After an error
   // the connection is useless.
-  absl::Status Advance(absl::FunctionRef<void(const redisReply&)> on_reply);
+  absl::Status Advance(absl::FunctionRef<void(const Reply&)> on_reply);
 
   int fd() const { return context_->fd; }
   short poll_events() const;
-  bool has_output() const { return !output_.empty(); }
+  bool is_idle() const { return output_.empty() && landings_.empty(); }
   // Grows whenever anything is sent or received.
   int64_t traffic() const { return traffic_; }
 
@@ -68,7 +77,10 @@ class Connection {
 
   size_t Sendable() const { return steps_.empty() ? output_.size() : unsent_steps_; }
   absl::Status Send();
-  absl::Status Receive(absl::FunctionRef<void(const redisReply&)> on_reply);
+  absl::Status Receive(absl::FunctionRef<void(const Reply&)> on_reply);
+  // Each takes bytes from the front of `input`.
+  absl::Status Parse(absl::string_view& input, absl::FunctionRef<void(const Reply&)> on_reply);
+  void Land(absl::string_view& input, absl::FunctionRef<void(const Reply&)> on_reply);
   absl::Status FinishStep(const redisReply& reply);
 
   std::unique_ptr<redisContext, void (*)(redisContext*)> context_;
@@ -76,7 +88,15 @@ class Connection {
   size_t unsent_steps_ = 0;
   std::deque<Command> output_;
   size_t sent_of_first_ = 0;
+
+  std::deque<absl::Span<std::byte>> landings_;  // One for each reply to come.
   std::vector<char> input_;
+  size_t input_kept_ = 0;      // The start of a line.
+  bool inside_reply_ = false;  // The parser has part of one.
+  // What is still to come of a record that is landing: header, page and line end.
+  std::array<absl::Span<std::byte>, 3> unfilled_;
+  EncodedHeader header_{};
+  std::array<std::byte, 2> line_end_{};
   int64_t traffic_ = 0;
 };
 

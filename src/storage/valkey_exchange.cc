@@ -186,33 +186,29 @@ class Exchange {
 
   absl::Status Serve(Route& route, Link& link) {
     const int64_t traffic = link.connection->traffic();
-    bool unasked = false;
-    KVTIER_RETURN_IF_ERROR(link.connection->Advance([&](const redisReply& reply) {
-      unasked |= link.owed.empty();
-      if (!unasked) TakeReply(route, link, reply);
-    }));
-    if (unasked) return absl::UnavailableError("it sent a reply to no command");
+    KVTIER_RETURN_IF_ERROR(
+        link.connection->Advance([&](const Reply& reply) { TakeReply(route, link, reply); }));
     if (link.connection->traffic() != traffic) link.last_traffic = SteadyClock::now();
     return absl::OkStatus();
   }
 
-  void TakeReply(Route& route, Link& link, const redisReply& reply) {
+  void TakeReply(Route& route, Link& link, const Reply& reply) {
     Request request = link.owed.front();
     link.owed.pop_front();
     link.owed_bytes -= request.bytes;
     link.maybe_stale = false;
     if (!std::exchange(route.answered, true)) servers_.ReportAnswer(*route.server);
     if (request.kind == Kind::kAsking) return;
-    if (request.kind == Kind::kMap) servers_.LearnMap(*route.server, reply);
+    if (request.kind == Kind::kMap) servers_.LearnMap(*route.server, reply.value);
 
-    if (reply.type != REDIS_REPLY_ERROR) {
+    if (reply.value.type != REDIS_REPLY_ERROR) {
       Finish(request,
              request.kind == Kind::kItem ? batch_.result(request.item, reply) : absl::OkStatus());
       return;
     }
     const std::optional<ValkeyServers::Redirect> redirect =
-        servers_.Follow(*route.server, TextOf(reply));
-    Finish(request, ErrorOf(*route.server, TextOf(reply)));
+        servers_.Follow(*route.server, TextOf(reply.value));
+    Finish(request, ErrorOf(*route.server, TextOf(reply.value)));
     if (redirect.has_value() && ++request.redirects <= kMaxRedirects) {
       results_[request.item] = absl::DeadlineExceededError("the deadline passed during a redirect");
       request.asking = redirect->once;
@@ -238,7 +234,7 @@ class Exchange {
       servers_.ReportSilence(*route.server, route.start);
     }
     for (Link& link : route.links) {
-      if (link.owed.empty() && !link.connection->has_output()) {
+      if (link.connection->is_idle()) {
         servers_.KeepIdle(*route.server, std::move(link.connection));
       }
     }

@@ -18,7 +18,7 @@ struct ValkeyBatch {
   // Called when the item is about to be sent, perhaps more than once.
   std::function<Command(size_t item)> command;
   // Turns a reply that is no error into the item's result.
-  std::function<absl::Status(size_t item, const redisReply& reply)> result;
+  std::function<absl::Status(size_t item, const Reply& reply)> result;
 };
 
 // Sends the batch, pipelined over several connections to each server, and follows redirects. It

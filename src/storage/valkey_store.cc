@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
@@ -20,8 +19,8 @@ constexpr char kDeleteIfHeaderIs[] =
     "if redis.call('GETRANGE', KEYS[1], 0, 127) == ARGV[1] then redis.call('DEL', KEYS[1]) end "
     "return 0";
 
-absl::Status Expect(const redisReply& reply, int type) {
-  if (reply.type == type) return absl::OkStatus();
+absl::Status Expect(const Reply& reply, int type) {
+  if (reply.value.type == type) return absl::OkStatus();
   return absl::UnavailableError("the server's reply does not fit the command");
 }
 
@@ -64,9 +63,9 @@ class ValkeyStore final : public PageStore {
     ValkeyBatch batch;
     for (const std::string_view key : keys) batch.items.push_back(ItemFor(key, 0));
     batch.command = [&](size_t i) { return Command::Of({verb, NameOf(keys[i])}); };
-    batch.result = [&](size_t /*item*/, const redisReply& reply) {
+    batch.result = [&](size_t /*item*/, const Reply& reply) {
       KVTIER_RETURN_IF_ERROR(Expect(reply, REDIS_REPLY_INTEGER));
-      return reply.integer > 0 ? absl::OkStatus() : if_absent;
+      return reply.value.integer > 0 ? absl::OkStatus() : if_absent;
     };
     Run(batch, deadline, results);
   }
@@ -92,23 +91,25 @@ class ValkeyStore final : public PageStore {
     std::vector<Damaged> damaged;
     ValkeyBatch batch;
     for (const Read& read : reads) batch.items.push_back(ItemFor(read.key, read.page.size()));
-    batch.command = [&](size_t i) { return Command::Of({"GET", NameOf(reads[i].key)}); };
-    batch.result = [&](size_t i, const redisReply& reply) {
-      if (reply.type == REDIS_REPLY_NIL) return AbsentPage();
+    batch.command = [&](size_t i) {
+      Command get = Command::Of({"GET", NameOf(reads[i].key)});
+      get.landing = reads[i].page;
+      return get;
+    };
+    batch.result = [&](size_t i, const Reply& reply) {
+      if (reply.value.type == REDIS_REPLY_NIL) return AbsentPage();
       KVTIER_RETURN_IF_ERROR(Expect(reply, REDIS_REPLY_STRING));
-      const absl::StatusOr<Bytes> page =
-          DecodeRecord(AsBytes({reply.str, reply.len}), reads[i].key);
+      const std::string_view value(reply.value.str, reply.value.len);
+      const std::string_view header = value.substr(0, kRecordHeaderBytes);
+      const Bytes page = reply.landed ? reads[i].page : AsBytes(value.substr(header.size()));
+      const absl::Status status = CheckRecord(AsBytes(header), page, reads[i].key);
       // A later release's record is a miss here, and stays for those that can read it.
-      if (absl::IsUnimplemented(page.status())) return absl::NotFoundError(page.status().message());
-      if (!page.ok()) {
-        damaged.push_back({reads[i].key, std::string(TextOf(reply).substr(0, kRecordHeaderBytes))});
+      if (absl::IsUnimplemented(status)) return absl::NotFoundError(status.message());
+      if (!status.ok()) {
+        damaged.push_back({reads[i].key, std::string(header)});
         return DamagedPage();
       }
-      if (page->size() != reads[i].page.size()) {
-        return PageOfOtherSize(page->size(), reads[i].page.size());
-      }
-      std::memcpy(reads[i].page.data(), page->data(), page->size());
-      return absl::OkStatus();
+      return reply.landed ? absl::OkStatus() : PageOfOtherSize(page.size(), reads[i].page.size());
     };
     Run(batch, deadline, results);
     if (!damaged.empty()) Discard(damaged, deadline);
@@ -124,7 +125,7 @@ class ValkeyStore final : public PageStore {
       return Command::Of(
           {"EVAL", kDeleteIfHeaderIs, "1", NameOf(damaged[i].key), damaged[i].header});
     };
-    batch.result = [](size_t /*item*/, const redisReply& /*reply*/) { return absl::OkStatus(); };
+    batch.result = [](size_t /*item*/, const Reply& /*reply*/) { return absl::OkStatus(); };
     RunBatch(servers_, options_, batch, deadline);
   }
 
@@ -149,7 +150,7 @@ class ValkeyStore final : public PageStore {
                         .stamp = absl::GetCurrentTimeNanos() % kStampLimit});
       return Command::Set(NameOf(writes[i].key), header, page, options_.expiry);
     };
-    batch.result = [](size_t /*item*/, const redisReply& reply) {
+    batch.result = [](size_t /*item*/, const Reply& reply) {
       return Expect(reply, REDIS_REPLY_STATUS);
     };
     Run(batch, deadline, results);

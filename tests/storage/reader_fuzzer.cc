@@ -33,13 +33,13 @@ void FuzzRecord(std::string record, bool seal) {
     Seal(record, 0, 120);
   }
   const absl::StatusOr<RecordHeader> header = DecodeHeader(AsBytes(record));
-  const absl::StatusOr<Bytes> page = DecodeRecord(AsBytes(record), header.ok() ? header->key : "a");
-  if (!header.ok()) return REQUIRE(!page.ok());
+  const Bytes page = AsBytes(record).subspan(std::min<size_t>(record.size(), kRecordHeaderBytes));
+  const bool whole = CheckRecord(AsBytes(record), page, header.ok() ? header->key : "a").ok();
+  if (!header.ok()) return REQUIRE(!whole);
   const absl::StatusOr<RecordHeader> again = DecodeHeader(EncodeHeader(*header));
   REQUIRE(again.ok() && EncodeHeader(*again) == EncodeHeader(*header));
-  REQUIRE(!DecodeRecord(AsBytes(record), header->key + "x").ok());
-  REQUIRE(!page.ok() ||
-          (page->size() == header->page_bytes && Checksum(*page) == header->page_checksum));
+  REQUIRE(!CheckRecord(AsBytes(record), page, header->key + "x").ok());
+  REQUIRE(whole == (page.size() == header->page_bytes && Checksum(page) == header->page_checksum));
 }
 
 // Whatever a segment holds, the store keeps its cap, returns only pages that match a header in the

@@ -161,6 +161,24 @@ TEST_F(Valkey, ReadsTheFirstFormatAndLeavesALaterOneAlone) {
   EXPECT_EQ(server.Cli({"GET", kNameOfA}), record);
 }
 
+TEST_F(Valkey, RepliesAreReadRightWhereverTheStreamIsCut) {
+  const RedisServer server;
+  const Store store = OpenPatient(server.url(), "connections=1");
+  // Hits, misses and pages of another size in turn, with lengths that shift each read's end.
+  for (int bytes = 400; bytes < 460; ++bytes) {
+    const Keys all = MakeKeys(600, absl::StrCat(bytes, "/"));
+    Keys groups[3];
+    std::string expected;
+    for (int i = 0; i < 600; ++i) {
+      groups[i % 3].push_back(all[i]);
+      expected += i % 3 == 0 ? '+' : '-';
+    }
+    Put(store, groups[0], bytes);
+    Put(store, groups[1], bytes + 1);
+    ASSERT_EQ(Get(store, all, bytes), expected) << bytes;
+  }
+}
+
 TEST_F(Valkey, AFullServerRefusesWritesAndStillServesReads) {
   const RedisServer server;
   const Store store = OpenPatient(server.url());
