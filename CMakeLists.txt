@@ -45,6 +45,7 @@ add_subdirectory(src/staging)
 add_subdirectory(src/transfer)
 add_subdirectory(src/index)
 add_subdirectory(src/storage)
+add_subdirectory(src/cache)
 
 if(KVTIER_BUILD_PROGRAMS)
   add_subdirectory(benchmarks)

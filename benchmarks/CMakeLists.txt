@@ -15,3 +15,4 @@ endif()
 target_sources(kvtier-bench PRIVATE storage_cases.cc ../tests/storage/redis_server.cc)
 set_source_files_properties(storage_cases.cc ../tests/storage/redis_server.cc
   PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests)
+target_sources(kvtier-bench PRIVATE cache_cases.cc)

@@ -12,7 +12,7 @@
 namespace kvtier {
 
 namespace internal {
-class SequenceOwner;
+class SequenceState;
 }
 
 // The leading tokens of a request that need no compute, by the fastest tier that has them.
@@ -40,9 +40,9 @@ class Prefix {
 
  private:
   friend struct internal::Access;
-  explicit Prefix(std::shared_ptr<internal::SequenceOwner> impl) : impl_(std::move(impl)) {}
+  explicit Prefix(std::shared_ptr<internal::SequenceState> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<internal::SequenceOwner> impl_;
+  std::shared_ptr<internal::SequenceState> impl_;
 };
 
 // A running request: its token ids, and pages for the tokens computed so far. Dropping it ends the
@@ -78,7 +78,8 @@ class Sequence {
   absl::Status Truncate(int64_t tokens) const;
 
   // A second sequence with the same tokens, which shares all pages. A partial page is copied when
-  // one of the two next writes to it.
+  // one of the two next writes to it. FailedPrecondition while the sequence is suspended, or has a
+  // full page whose ids it lacks.
   absl::StatusOr<Sequence> Fork() const;
 
   // Backs up what the host lacks, the partial page included, and gives up the device pages at
@@ -88,9 +89,9 @@ class Sequence {
 
  private:
   friend struct internal::Access;
-  explicit Sequence(std::shared_ptr<internal::SequenceOwner> impl) : impl_(std::move(impl)) {}
+  explicit Sequence(std::shared_ptr<internal::SequenceState> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<internal::SequenceOwner> impl_;
+  std::shared_ptr<internal::SequenceState> impl_;
 };
 
 }  // namespace kvtier

@@ -1,0 +1,149 @@
+#include "cache/backup_batch.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/time/clock.h"
+#include "cache/sequence_state.h"
+#include "core/log.h"
+#include "core/status.h"
+
+namespace kvtier::internal {
+namespace {
+
+constexpr PageId kNoPage = -1;
+
+}  // namespace
+
+int64_t BackupBatch::FindRoom(int64_t pages, const Chain* except) {
+  const auto room = [&] { return cache_.host.available() - std::ssize(sources_); };
+  for (SequenceState* sequence : cache_.sequences) {
+    if (room() >= pages) break;
+    if (&sequence->host != except) sequence->YieldHostPages();
+  }
+  return std::clamp<int64_t>(room(), 0, pages);
+}
+
+void BackupBatch::MakeRoom(int64_t pages) {
+  cache_.host.Free(cache_.host.EvictFor(std::ssize(sources_) + pages));
+}
+
+void BackupBatch::Add(Chain& host, absl::Span<const PageKey> keys,
+                      absl::Span<const EntryId> sources, bool may_displace) {
+  CacheTier& tier = cache_.host;
+  const int64_t first = std::ssize(host);
+  const int64_t missing = std::max<int64_t>(0, std::ssize(keys) - first);
+  const int64_t count =
+      may_displace ? FindRoom(missing, &host)
+                   : std::clamp<int64_t>(tier.available() - std::ssize(sources_), 0, missing);
+  if (count > 0) {
+    MakeRoom(count);
+    cache_.device.CollectWrites(sources.subspan(first, count), source_writes_);
+  }
+  for (int64_t i = first; i < first + count; ++i) {
+    tier.table().LookAhead(keys, i);
+    entries_.push_back(tier.Insert(host, keys[i], kNoPage));
+    sources_.push_back(cache_.device.table()[sources[i]].page);
+  }
+  if (host.empty()) return;
+  tier.table().Hold(host.back());
+  chains_.emplace_back(&host, host.back());
+}
+
+void BackupBatch::Park(SequenceState& sequence, int64_t first) {
+  const auto pages = absl::MakeSpan(sequence.pages).subspan(first);
+  if (pages.empty()) return;
+  MakeRoom(std::ssize(pages));
+  sources_.insert(sources_.end(), pages.begin(), pages.end());
+  // A partial page is the sequence's own work, or an entry that it was rolled back into.
+  if (sequence.last_use) source_writes_.push_back({sequence.last_use, std::nullopt});
+  cache_.device.CollectWrites(absl::MakeSpan(sequence.device).subspan(first), source_writes_);
+  parking_ = &sequence;
+}
+
+absl::Status BackupBatch::Start() {
+  absl::Status status = sources_.empty() ? absl::OkStatus() : Queue();
+  EntryTable& table = cache_.host.table();
+  for (const auto& [chain, end] : chains_) {
+    if (!status.ok()) {
+      const auto has_page = [&](EntryId id) { return table[id].page != kNoPage; };
+      cache_.host.Shrink(*chain, std::count_if(chain->begin(), chain->end(), has_page));
+    }
+    table.Unhold(end);
+  }
+  if (!status.ok()) {
+    for (auto id = entries_.rbegin(); id != entries_.rend(); ++id) table.Erase(*id);
+  }
+  return status;
+}
+
+void BackupBatch::StartOrDrop() {
+  const absl::Status status = Start();
+  if (status.ok()) return;
+  cache_.dropped_backups += std::ssize(sources_);
+  Log(LogLevel::kWarning,
+      absl::StrCat("dropped a backup of ", sources_.size(), " pages: ", status.message()));
+}
+
+absl::Status BackupBatch::Queue() {
+  const absl::Time queued = absl::Now();
+  CacheTier& host = cache_.host;
+  for (const Write& write : source_writes_) {
+    KVTIER_RETURN_IF_ERROR(cache_.backend.Wait(cache_.backup_gate, write.end));
+  }
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<PageId> pages,
+                          host.allocator().Allocate(std::ssize(sources_), cache_.backup_gate));
+  const absl::StatusOr<Transfer> backup = cache_.engine.Backup(sources_, pages, cache_.backup_gate);
+  if (!backup.ok()) {
+    host.allocator().Release(pages).IgnoreError();
+    return backup.status();
+  }
+  cache_.monitor->Watch(*backup, Direction::kBackup, queued);
+
+  // Later backups are in order anyway, but the host pool may outlive the cache.
+  const EventPtr end = EndOf(*backup);
+  cache_.device.allocator().NoteUse(sources_, end);
+  host.allocator().NoteUse(pages, end);
+  const CacheTier::WriteId write = host.AddWrite({end, std::nullopt});
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    host.table()[entries_[i]].page = pages[i];
+    host.table()[entries_[i]].note = write;
+    host.Announce(entries_[i]);
+  }
+  if (parking_ != nullptr) {
+    parking_->parked.assign(pages.begin() + std::ssize(entries_), pages.end());
+    parking_->parked_write = end;
+  }
+  return absl::OkStatus();
+}
+
+void WriteBack(CacheState& cache, absl::Span<const EntryId> victims) {
+  const EntryTable& device = cache.device.table();
+  BackupBatch backup(cache);
+  std::deque<Chain> chains;
+  absl::flat_hash_set<EntryId> unplaced;
+  for (const EntryId victim : victims) {
+    if (!unplaced.contains(victim)) {
+      if (cache.host.table().Find(device[victim].key()) != kNoEntry) continue;
+      std::vector<EntryId> path;
+      for (EntryId id = victim; id != kNoEntry; id = device[id].parent()) path.push_back(id);
+      std::reverse(path.begin(), path.end());
+      std::vector<PageKey> keys;
+      keys.reserve(path.size());
+      for (const EntryId id : path) keys.push_back(device[id].key());
+
+      Chain& chain = chains.emplace_back();
+      cache.host.Attach(chain, keys);
+      const size_t present = chain.size();
+      backup.Add(chain, keys, path, /*may_displace=*/true);
+      cache.host.table().Use(absl::MakeSpan(chain).subspan(present));
+      unplaced.insert(path.begin() + std::ssize(chain), path.end());
+    }
+    if (unplaced.contains(victim)) ++cache.dropped_backups;
+  }
+  backup.StartOrDrop();
+  for (Chain& chain : chains) cache.host.Shrink(chain, 0);
+}
+
+}  // namespace kvtier::internal

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "cache/cache_tier.h"
+#include "cache/event_feed.h"
+#include "cache/shared_pages.h"
+#include "cache/transfer_monitor.h"
+#include "core/access.h"
+#include "kvtier/cache_ops.h"
+#include "kvtier/kv_cache.h"
+#include "runtime/backend.h"
+
+namespace kvtier::internal {
+
+class SequenceState;
+
+// What a KvCache and all its handles share.
+struct CacheState {
+  // The parts whose creation can fail.
+  struct Parts {
+    TransferEngine engine;
+    CacheOps ops;
+    OwnedStream backup_gate;
+    OwnedStream load_gate;
+    PageHasher hasher;
+    EntryTable device_table;
+    EntryTable host_table;
+  };
+
+  CacheState(Parts parts, const KvCacheOptions& options);
+
+  // The pages that `tokens` take, the last one perhaps in part.
+  int64_t PagesFor(int64_t tokens) const { return (tokens + page_size - 1) / page_size; }
+
+  // The point behind what `stream` holds, for callers that cannot report an error. If none can be
+  // recorded, this waits for the stream instead and returns null.
+  EventPtr RecordOrWait(Stream stream);
+
+  const TransferEngine engine;
+  const CacheOps ops;
+  Backend& backend;
+  // A transfer runs behind the stream that it is given. These hold only the waits that transfers
+  // need, so that neither they nor the caller's stream wait for each other's business.
+  const OwnedStream backup_gate;
+  const OwnedStream load_gate;
+  const std::shared_ptr<TransferMonitor> monitor = std::make_shared<TransferMonitor>();
+  const int64_t page_size;
+  const BackupPolicy backup_policy;
+
+  // Guards all below, and the state of every sequence and step.
+  std::mutex mutex;
+  ModelIdentity identity;
+  PageHasher hasher;
+  // Counts changes of the weights version.
+  int64_t epoch = 0;
+  EventFeed feed;
+  CacheTier device;
+  CacheTier host;
+  SharedPages shared_pages;
+  // Oldest first.
+  std::list<SequenceState*> sequences;
+
+  int64_t requests = 0;
+  int64_t input_tokens = 0;
+  Hit hits;
+  int64_t dropped_backups = 0;
+};
+
+inline EventPtr EndOf(const Transfer& transfer) { return Access::Impl(Event(transfer)); }
+
+}  // namespace kvtier::internal

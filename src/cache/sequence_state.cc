@@ -1,0 +1,246 @@
+#include "cache/sequence_state.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cache/backup_batch.h"
+#include "core/status.h"
+
+namespace kvtier::internal {
+namespace {
+
+template <typename T>
+void Cut(std::vector<T>& list, int64_t size) {
+  if (size < std::ssize(list)) list.resize(size);
+}
+
+}  // namespace
+
+SequenceState::SequenceState(std::shared_ptr<CacheState> owner, RequestScope request_scope)
+    : cache(std::move(owner)),
+      scope(std::move(request_scope)),
+      hasher(cache->hasher),
+      epoch(cache->epoch) {}
+
+SequenceState::~SequenceState() {
+  const std::lock_guard lock(cache->mutex);
+  if (place_) {
+    PublishAlone();
+    cache->sequences.erase(*place_);
+    cache->device.table().Use(device);
+    cache->host.table().Use(host);
+  }
+  DropPages(0);
+  cache->host.Shrink(host, 0);
+  cache->host.allocator().Release(parked).IgnoreError();
+}
+
+bool SequenceState::IsPrivate(int64_t page) const {
+  return page >= std::ssize(device) || cache->device.table()[device[page]].page != pages[page];
+}
+
+void SequenceState::Match(int64_t max_pages) {
+  const auto wanted = absl::MakeConstSpan(keys).first(max_pages);
+  cache->device.Attach(device, wanted);
+  cache->host.Attach(host, wanted);
+  CutMatch(max_pages);
+}
+
+void SequenceState::CutMatch(int64_t max_pages) {
+  cache->device.Shrink(device, max_pages);
+  cache->host.Shrink(host, max_pages);
+  computed = std::max(device.size(), host.size()) * cache->page_size;
+  hit.device_tokens = device.size() * cache->page_size;
+  hit.host_tokens = computed - hit.device_tokens;
+}
+
+void SequenceState::Begin() {
+  CutMatch((std::ssize(tokens) - 1) / cache->page_size);
+  pages.reserve(keys.size() + 1);
+  for (const EntryId id : device) pages.push_back(cache->device.table()[id].page);
+  reused_pages_ = full_pages();
+  place_ = cache->sequences.insert(cache->sequences.end(), this);
+  ++cache->requests;
+  cache->input_tokens += std::ssize(tokens);
+  cache->hits.device_tokens += hit.device_tokens;
+  cache->hits.host_tokens += hit.host_tokens;
+}
+
+absl::Status SequenceState::CheckNotInStep() const {
+  if (!in_step) return absl::OkStatus();
+  return absl::FailedPreconditionError("the sequence is in a step; commit or drop that first");
+}
+
+absl::Status SequenceState::Append(absl::Span<const Token> more) {
+  const int64_t before = std::ssize(tokens);
+  KVTIER_RETURN_IF_ERROR(CheckRange("the number of tokens", more.size(), 0, kMaxTokens - before));
+  tokens.insert(tokens.end(), more.begin(), more.end());
+  if (std::ssize(tokens) / cache->page_size == std::ssize(keys)) return absl::OkStatus();
+  absl::Status status = hasher.Extend(tokens, scope, keys);
+  if (!status.ok()) {
+    Cut(tokens, before);
+    Cut(keys, before / cache->page_size);
+  }
+  return status;
+}
+
+absl::Status SequenceState::Truncate(int64_t length) {
+  KVTIER_RETURN_IF_ERROR(CheckRange("tokens", length, 0, kMaxTokens));
+  KVTIER_RETURN_IF_ERROR(CheckNotInStep());
+  Cut(tokens, length);
+  Cut(keys, length / cache->page_size);
+  if (length >= computed) return absl::OkStatus();
+
+  computed = length;
+  const int64_t keep = cache->PagesFor(computed);
+  DropPages(keep);
+  // A duplicate that is no longer full has nothing to do with its entry.
+  if (keep > full_pages() && resident() && IsPrivate(keep - 1)) {
+    cache->device.Shrink(device, full_pages());
+  }
+  const int64_t keep_parked = std::max<int64_t>(0, keep - std::ssize(host));
+  if (keep_parked < std::ssize(parked)) {
+    cache->host.allocator().Release(absl::MakeSpan(parked).subspan(keep_parked)).IgnoreError();
+    parked.resize(keep_parked);
+  }
+  cache->host.Shrink(host, resident() ? full_pages() : keep);
+  reused_pages_ = std::min(reused_pages_, full_pages());
+  offered_pages_ = std::min(offered_pages_, full_pages());
+  return absl::OkStatus();
+}
+
+absl::Status SequenceState::ForkInto(SequenceState& child) {
+  KVTIER_RETURN_IF_ERROR(cache->monitor->status());
+  KVTIER_RETURN_IF_ERROR(CheckNotInStep());
+  if (suspended) return absl::FailedPreconditionError("the sequence is suspended; resume it first");
+  // Publishing now ensures that no page becomes an entry while it has several owners.
+  if (full_pages() > std::ssize(keys)) {
+    return absl::FailedPreconditionError(absl::StrCat("the sequence has computed ", computed,
+                                                      " tokens but knows only ", tokens.size(),
+                                                      "; append their ids first"));
+  }
+  PublishAlone();
+
+  child.hasher = hasher;
+  child.epoch = epoch;
+  child.tokens = tokens;
+  child.keys = keys;
+  child.computed = computed;
+  child.hit = hit;
+  child.pages = pages;
+  child.device = cache->device.Share(device);
+  child.host = cache->host.Share(host);
+  child.last_use = last_use;
+  child.has_run = has_run;
+  child.reused_pages_ = reused_pages_;
+  child.offered_pages_ = offered_pages_;
+  child.place_ = cache->sequences.insert(cache->sequences.end(), &child);
+  for (int64_t i = 0; i < std::ssize(pages); ++i) {
+    if (IsPrivate(i)) cache->shared_pages.AddOwner(pages[i]);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SequenceState::Suspend() {
+  KVTIER_RETURN_IF_ERROR(cache->monitor->status());
+  KVTIER_RETURN_IF_ERROR(CheckNotInStep());
+  if (resident()) {
+    PublishAlone();
+    const int64_t entries = std::min<int64_t>(std::ssize(device), full_pages());
+    const auto entry_keys = absl::MakeConstSpan(keys).first(entries);
+    cache->host.Attach(host, entry_keys);
+    BackupBatch backup(*cache);
+    const int64_t needed = std::ssize(pages) - std::ssize(host);
+    if (const int64_t room = backup.FindRoom(needed, &host); room < needed) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("suspending needs ", needed, " host pages, but ", room, " can be had"));
+    }
+    backup.Add(host, entry_keys, device, /*may_displace=*/false);
+    backup.Park(*this, entries);
+    KVTIER_RETURN_IF_ERROR(backup.Start());
+  }
+  cache->device.table().Use(device);
+  DropPages(0);
+  last_use = nullptr;
+  has_run = false;
+  suspended = true;
+  return absl::OkStatus();
+}
+
+void SequenceState::Publish(std::optional<CacheTier::WriteId>& write, BackupBatch& backup) {
+  if (epoch != cache->epoch || !has_run) return;
+  CacheTier& tier = cache->device;
+  EntryTable& table = tier.table();
+  const int64_t end = std::min<int64_t>(full_pages(), std::ssize(keys));
+  if (std::ssize(device) < end && !write) write = tier.AddWrite({last_use, std::nullopt});
+
+  std::vector<PageId> replaced;
+  int64_t i = std::ssize(device);
+  for (EntryId id = kNoEntry; i < end && (id = table.Find(keys[i])) != kNoEntry; ++i) {
+    // Computed twice. This copy cannot move, so it takes the other's place unless that is in use.
+    if (!table[id].held()) {
+      replaced.push_back(std::exchange(table[id].page, pages[i]));
+      table[id].note = *write;
+    }
+    tier.Link(device, id);
+    reused_pages_ = i + 1;
+  }
+  if (!replaced.empty()) tier.allocator().Release(replaced).IgnoreError();
+  for (; i < end; ++i) {
+    table.LookAhead(keys, i);
+    const EntryId id = tier.Insert(device, keys[i], pages[i]);
+    table[id].note = *write;
+    tier.Announce(id);
+  }
+
+  const int64_t due = std::min(end, PagesDueForBackup());
+  if (due <= offered_pages_) return;
+  const auto due_keys = absl::MakeConstSpan(keys).first(due);
+  cache->host.Attach(host, due_keys);
+  // Sequences that outgrow the host must not take turns at backing up all their pages again.
+  backup.Add(host, due_keys, device, /*may_displace=*/std::ssize(host) >= offered_pages_);
+  cache->dropped_backups += std::max<int64_t>(0, due - std::max(offered_pages_, std::ssize(host)));
+  offered_pages_ = due;
+}
+
+int64_t SequenceState::PagesDueForBackup() const {
+  switch (cache->backup_policy) {
+    case BackupPolicy::kWriteThrough:
+      return full_pages();
+    case BackupPolicy::kSelective:
+      return reused_pages_;
+    case BackupPolicy::kWriteBack:
+      break;
+  }
+  return 0;
+}
+
+void SequenceState::PublishAlone() {
+  if (!cache->monitor->status().ok()) return;
+  std::optional<CacheTier::WriteId> write;
+  BackupBatch backup(*cache);
+  Publish(write, backup);
+  backup.StartOrDrop();
+}
+
+void SequenceState::DropPages(int64_t keep) {
+  if (keep < std::ssize(pages)) {
+    std::vector<PageId> freed;
+    for (int64_t i = keep; i < std::ssize(pages); ++i) {
+      if (IsPrivate(i) && cache->shared_pages.RemoveOwner(pages[i], last_use)) {
+        freed.push_back(pages[i]);
+      }
+    }
+    PageAllocator& allocator = cache->device.allocator();
+    allocator.NoteUse(absl::MakeSpan(pages).subspan(keep), last_use);
+    allocator.Release(freed).IgnoreError();
+    pages.resize(keep);
+  }
+  cache->device.Shrink(device, keep);
+}
+
+void SequenceState::YieldHostPages() {
+  if (resident()) cache->host.Finish(host);
+}
+
+}  // namespace kvtier::internal

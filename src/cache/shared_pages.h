@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "kvtier/types.h"
+#include "runtime/backend.h"
+
+namespace kvtier::internal {
+
+// The owners of device pages that forks share and that are no entries. A page not listed has one
+// owner. Not thread-safe.
+class SharedPages {
+ public:
+  int owners(PageId page) const {
+    const auto found = pages_.find(page);
+    return found == pages_.end() ? 1 : found->second.owners;
+  }
+
+  void AddOwner(PageId page) { ++pages_[page].owners; }
+
+  // An owner lets go after `last_use`, which may be null. True if it was the last.
+  bool RemoveOwner(PageId page, const EventPtr& last_use) {
+    const auto found = pages_.find(page);
+    if (found == pages_.end()) return true;
+    Shared& shared = found->second;
+    if (--shared.owners == 0) {
+      pages_.erase(found);
+      return true;
+    }
+    std::erase_if(shared.former_uses, [&](const EventPtr& use) {
+      return use == last_use || use->Reached().value_or(false);
+    });
+    if (last_use) shared.former_uses.push_back(last_use);
+    return false;
+  }
+
+  // What the remaining owner must wait for before it writes to the page.
+  absl::Span<const EventPtr> former_uses(PageId page) const {
+    const auto found = pages_.find(page);
+    if (found == pages_.end()) return {};
+    return found->second.former_uses;
+  }
+  // It has done so.
+  void Forget(PageId page) { pages_.erase(page); }
+
+ private:
+  struct Shared {
+    int owners = 1;
+    std::vector<EventPtr> former_uses;
+  };
+
+  absl::flat_hash_map<PageId, Shared> pages_;
+};
+
+}  // namespace kvtier::internal

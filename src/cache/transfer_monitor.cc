@@ -1,0 +1,74 @@
+#include "cache/transfer_monitor.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/time/clock.h"
+#include "core/access.h"
+#include "core/log.h"
+#include "core/status.h"
+#include "transfer/transfer_state.h"
+
+namespace kvtier::internal {
+namespace {
+
+// Far beyond any wait, and still within what a condition variable can add to the time.
+constexpr absl::Duration kLongestWait = absl::Hours(24 * 365 * 100);
+
+void Count(absl::Duration time, LatencyHistogram& histogram) {
+  time = std::max(time, absl::ZeroDuration());
+  const int bucket = std::bit_width(static_cast<uint64_t>(absl::ToInt64Microseconds(time)));
+  ++histogram.counts[std::min(bucket, LatencyHistogram::kBuckets - 1)];
+  histogram.sum += time;
+}
+
+}  // namespace
+
+void TransferMonitor::Watch(const Transfer& transfer, Direction direction, absl::Time queued) {
+  Lane& lane = lanes_[static_cast<int>(direction)];
+  {
+    const std::lock_guard lock(mutex_);
+    ++lane.queued;
+  }
+  Access::Impl(transfer)->OnEnd(
+      [self = shared_from_this(), &lane, queued](const absl::Status& end) {
+        if (!end.ok()) self->Fail(end);
+        const std::lock_guard lock(self->mutex_);
+        Count(absl::Now() - queued, lane.ended);
+        self->on_end_.notify_all();
+      });
+}
+
+absl::Status TransferMonitor::Drain(absl::Duration timeout) {
+  std::unique_lock lock(mutex_);
+  const std::array<int64_t, 2> queued = {lanes_[0].queued, lanes_[1].queued};
+  const auto ended = [&] {
+    return lanes_[0].ended.count() >= queued[0] && lanes_[1].ended.count() >= queued[1];
+  };
+  const absl::Duration wait = std::clamp(timeout, absl::ZeroDuration(), kLongestWait);
+  if (on_end_.wait_for(lock, absl::ToChronoNanoseconds(wait), ended)) return status_;
+  return absl::DeadlineExceededError(
+      absl::StrCat("transfers are still running after ", absl::FormatDuration(timeout)));
+}
+
+absl::Status TransferMonitor::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+void TransferMonitor::Fail(const absl::Status& cause) {
+  const std::string message = absl::StrCat("the cache's device has failed: ", cause.message());
+  {
+    const std::lock_guard lock(mutex_);
+    if (!status_.ok()) return;
+    status_ = absl::Status(cause.code(), message);
+  }
+  Log(LogLevel::kError, message);
+}
+
+LatencyHistogram TransferMonitor::latency(Direction direction) const {
+  const std::lock_guard lock(mutex_);
+  return lanes_[static_cast<int>(direction)].ended;
+}
+
+}  // namespace kvtier::internal

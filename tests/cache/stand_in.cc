@@ -1,0 +1,183 @@
+#include "cache/stand_in.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace kvtier::test {
+namespace {
+
+constexpr int64_t kRowBytes = sizeof(uint64_t);
+
+uint64_t Mix(uint64_t state, uint64_t value) {
+  state = (state ^ value) * 0x9e3779b97f4a7c15 + 1;
+  return state ^ (state >> 29);
+}
+
+}  // namespace
+
+Tokens Text(int topic, int64_t count) {
+  Tokens tokens(count);
+  for (int64_t i = 0; i < count; ++i) tokens[i] = topic * 100000 + i;
+  return tokens;
+}
+
+Tokens operator+(Tokens first, const Tokens& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+KvCache MakeCache(const Device& device, const CacheSpec& spec) {
+  const KvGeometry plain = Must(
+      KvGeometry::Mha({.layers = 2, .kv_heads = 1, .head_dim = 4, .page_size = spec.page_size}));
+  const KvGeometry geometry = Must(plain.WithSidePlanes({{1, spec.page_size * kRowBytes, true}}));
+  const DevicePool pool = Must(DevicePool::Create(device, geometry, {.pages = spec.device_pages}));
+  return Must(KvCache::Create(pool, Must(HostPool::Create(pool, {.pages = spec.host_pages})),
+                              {.identity = spec.identity,
+                               .backup = spec.backup,
+                               .eviction = spec.eviction,
+                               .transfer = {.staging_bytes = 64 * kKiB},
+                               .max_events = spec.max_events}));
+}
+
+void Request::Append(const Tokens& more) {
+  Must(sequence.Append(more));
+  tokens = tokens + more;
+}
+
+void Request::Truncate(int64_t length) {
+  Must(sequence.Truncate(length));
+  tokens.resize(std::min<size_t>(tokens.size(), length));
+}
+
+StandIn::StandIn(KvCache cache, int64_t scratch_bytes)
+    : cache_(std::move(cache)),
+      scratch_(Must(cache_.device_pool().device().AllocatePinned(scratch_bytes))) {}
+
+void StandIn::Compute(Request& request, int64_t from, int64_t to) const {
+  request.kv.resize(to);
+  uint64_t prefix = std::hash<std::string>()(request.salt);
+  for (int64_t i = 0; i < to; ++i) {
+    prefix = Mix(prefix, request.tokens.at(i));
+    if (i >= from) request.kv[i] = Mix(prefix, weights_);
+  }
+}
+
+uint64_t* StandIn::Scratch(int64_t values) {
+  uint64_t* const begin = scratch_.as<uint64_t>() + scratch_used_;
+  scratch_used_ += values;
+  if (scratch_used_ * kRowBytes > scratch_.size())
+    throw std::runtime_error("out of scratch memory");
+  return begin;
+}
+
+Request StandIn::Begin(const Tokens& tokens, const RequestScope& scope) const {
+  return Begin(Must(cache_.Match(tokens, scope)), tokens, scope.salt);
+}
+
+Request StandIn::Begin(Prefix prefix, const Tokens& tokens, const std::string& salt) const {
+  Request request = {Must(cache_.Begin(std::move(prefix))), tokens, salt, {}};
+  Compute(request, 0, request.sequence.cached_tokens());
+  return request;
+}
+
+absl::StatusOr<Step> StandIn::Prepare(const std::vector<Row>& batch, Stream stream) const {
+  std::vector<StepItem> items;
+  items.reserve(batch.size());
+  for (const Row& row : batch) items.emplace_back(row.request->sequence, row.tokens);
+  return cache_.Prepare(items, stream);
+}
+
+void StandIn::Forward(const Step& step, const std::vector<Row>& batch, Stream stream) {
+  const DevicePool& pool = cache_.device_pool();
+  const int64_t page_size = pool.geometry().page_size();
+  const int64_t width = step.max_pages();
+  std::vector<PageId> tables(batch.size() * width);
+  std::vector<int32_t> lengths(batch.size());
+  std::vector<int64_t> slots(step.tokens());
+  Must(step.FillPageTables(absl::MakeSpan(tables), width));
+  Must(step.FillLengths(absl::MakeSpan(lengths)));
+  Must(step.FillSlots(absl::MakeSpan(slots)));
+  for (size_t row = 0; row < batch.size(); ++row) {
+    Compute(*batch[row].request, lengths[row] - batch[row].tokens, lengths[row]);
+  }
+
+  for (size_t plane = 0; plane < pool.planes().size(); ++plane) {
+    const PlaneView& view = pool.planes()[plane];
+    Must(step.WaitLayer(pool.geometry().planes()[plane].layer, stream));
+    const int64_t* slot = slots.data();
+    for (size_t row = 0; row < batch.size(); ++row) {
+      const int64_t length = lengths[row];
+      std::vector<uint64_t> values = batch[row].request->kv;
+      for (uint64_t& value : values) value += plane;
+
+      uint64_t* const source = Scratch(length);
+      std::copy(values.begin(), values.end(), source);
+      for (int64_t token = length - batch[row].tokens; token < length;) {
+        const int64_t count = std::min(length - token, page_size - token % page_size);
+        Must(pool.device().Copy(view.At(*slot / page_size, *slot % page_size), source + token,
+                                count * kRowBytes, stream));
+        token += count;
+        slot += count;
+      }
+
+      uint64_t* const actual = Scratch(length);
+      for (int64_t token = 0; token < length; token += page_size) {
+        Must(pool.device().Copy(actual + token, view.At(tables[row * width + token / page_size]),
+                                std::min(page_size, length - token) * kRowBytes, stream));
+      }
+      reads_.push_back({actual, std::move(values)});
+    }
+  }
+  pass_ends_.push_back(Must(pool.device().Record(stream)));
+}
+
+void StandIn::Run(const std::vector<Row>& batch, Stream stream) {
+  const Step step = Must(Prepare(batch, stream));
+  Forward(step, batch, stream);
+  Must(step.Commit(stream));
+}
+
+void StandIn::Run(Request& request, Stream stream) {
+  Run({{&request, std::ssize(request.tokens) - request.sequence.computed_tokens()}}, stream);
+}
+
+Request StandIn::Start(const Tokens& tokens, Stream stream, const RequestScope& scope) {
+  Request request = Begin(tokens, scope);
+  Run(request, stream);
+  return request;
+}
+
+Hit StandIn::Serve(const Tokens& tokens, Stream stream, const RequestScope& scope) {
+  return Start(tokens, stream, scope).sequence.hit();
+}
+
+::testing::AssertionResult StandIn::ReadsWereRight() {
+  for (const Event& end : std::exchange(pass_ends_, {})) Must(end.Await(absl::Seconds(60)));
+  scratch_used_ = 0;
+  const std::vector<Read> reads = std::exchange(reads_, {});
+  for (size_t i = 0; i < reads.size(); ++i) {
+    const std::vector<uint64_t>& expected = reads[i].expected;
+    const auto wrong = std::mismatch(expected.begin(), expected.end(), reads[i].actual).first;
+    if (wrong == expected.end()) continue;
+    return ::testing::AssertionFailure() << "read " << i << " is wrong at token "
+                                         << wrong - expected.begin() << " of " << expected.size();
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult AllPagesComeBack(const KvCache& cache) {
+  const CacheStats before = cache.stats();
+  Must(cache.Clear(Tier::kDevice));
+  Must(cache.Clear(Tier::kHost));
+  const CacheStats after = cache.stats();
+  for (const TierStats& tier : {before.device, before.host, after.device, after.host}) {
+    if (tier.free_pages + tier.evictable_pages == tier.pages) continue;
+    return ::testing::AssertionFailure() << tier.free_pages << " pages are free and "
+                                         << tier.evictable_pages << " evictable, of " << tier.pages;
+  }
+  if (after.device.cached_pages + after.host.cached_pages == 0)
+    return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "pages are still cached";
+}
+
+}  // namespace kvtier::test
