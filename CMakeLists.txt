@@ -49,6 +49,7 @@ add_subdirectory(src/cache)
 
 if(KVTIER_BUILD_PROGRAMS)
   add_subdirectory(benchmarks)
+  add_subdirectory(examples)
 endif()
 
 if(KVTIER_BUILD_TESTS)

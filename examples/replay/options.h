@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kvtier/kv_cache.h"
+#include "replay/quantity.h"
+#include "replay/workload.h"
+
+namespace kvtier::replay {
+
+// A fault to inject, which the model's check must then see.
+struct Corruption {
+  int64_t after_requests = 0;
+  // Counts through the host pool's pages, and within a page through its planes.
+  int64_t byte = 0;
+};
+
+struct Options {
+  WorkloadOptions workload;
+  std::string model;
+  int64_t ranks = 1;
+  int64_t page_size = 16;
+
+  std::string device = "auto";
+  PoolSize device_size;
+  PoolSize host_size;
+  std::optional<EvictionPolicy> eviction;
+  BackupPolicy backup = KvCacheOptions().backup;
+  int64_t concurrency = 8;
+  std::optional<Corruption> corruption;
+
+  std::vector<PoolSize> sweep;
+  std::string plot;
+  std::string timeline;
+  bool json = false;
+};
+
+// Nothing if the flags asked for help, which has then been printed.
+absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const* argv);
+
+// As the flags spell them.
+const char* NameOf(EvictionPolicy policy);
+const char* NameOf(BackupPolicy policy);
+
+}  // namespace kvtier::replay

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+// Numbers and sizes as people type and read them.
+namespace kvtier::replay {
+
+// A whole number written as 12, 12.0 or 1.2e1. Refuses a spelling that may have lost digits, and
+// "1.000", which is a thousand in much of the world.
+std::optional<int64_t> ParseWhole(absl::string_view text);
+
+// Bytes, from "8GiB", "8 GB", "1.5g" or "4096". GB counts in thousands; GiB and G in 1,024s.
+absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
+
+// A pool's size. One of the two is set, or neither for the default.
+struct PoolSize {
+  int64_t pages = 0;
+  int64_t bytes = 0;
+
+  bool given() const { return pages > 0 || bytes > 0; }
+  // Whole pages, at least one.
+  absl::StatusOr<int64_t> InPages(int64_t page_bytes) const;
+};
+
+// A bare number counts pages; anything else is a size with a unit.
+absl::StatusOr<PoolSize> ParsePoolSize(absl::string_view text);
+
+std::string FormatBytes(double bytes);   // "1.5 GiB"
+std::string FormatCount(int64_t count);  // "12,031"
+// The start of a user's text, in quotes and safe to print.
+std::string Excerpt(absl::string_view text);
+
+}  // namespace kvtier::replay

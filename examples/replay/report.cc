@@ -1,0 +1,212 @@
+#include "replay/report.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "replay/json.h"
+#include "replay/quantity.h"
+
+namespace kvtier::replay {
+namespace {
+
+constexpr double kGB = 1e9;
+
+// One direction of the link. Rates are in GB/s.
+struct Lane {
+  const char* name;
+  const LaneStats& stats;
+  std::optional<double> ceiling;
+
+  std::optional<double> Rate() const {
+    if (stats.busy_time <= absl::ZeroDuration()) return std::nullopt;
+    return stats.bytes() / absl::ToDoubleSeconds(stats.busy_time) / kGB;
+  }
+  std::optional<double> OfCeiling() const {
+    if (!Rate() || !ceiling) return std::nullopt;
+    return *Rate() / *ceiling;
+  }
+};
+
+std::array<Lane, 2> Lanes(const ReplayResult& result) {
+  std::array<Lane, 2> lanes = {
+      {{"load", result.cache.transfers.load}, {"backup", result.cache.transfers.backup}}};
+  if (result.ceiling) {
+    lanes[0].ceiling = result.ceiling->load / kGB;
+    lanes[1].ceiling = result.ceiling->backup / kGB;
+  }
+  return lanes;
+}
+
+std::string JsonList(const std::vector<std::string>& items) {
+  return absl::StrCat("[", absl::StrJoin(items, ", "), "]");
+}
+
+JsonWriter StartJson(const Setup& setup, const std::string& workload) {
+  std::vector<std::string> warnings = setup.model.warnings;
+  for (std::string& warning : warnings) warning = JsonQuote(warning);
+  return JsonWriter()
+      .String("workload", workload)
+      .String("model", setup.model.name)
+      .Raw("warnings", JsonList(warnings))
+      .Whole("tp", setup.options.ranks)
+      .Whole("layers", setup.geometry.layers())
+      .Whole("page_size", setup.geometry.page_size())
+      .Whole("page_bytes", setup.geometry.page_bytes());
+}
+
+std::string LaneJson(const Lane& lane) {
+  return JsonWriter()
+      .Whole("transfers", lane.stats.transfers)
+      .Whole("bytes", lane.stats.bytes())
+      .Whole("direct_bytes", lane.stats.direct_bytes)
+      .Whole("staged_bytes", lane.stats.staged_bytes)
+      .Whole("mapped_bytes", lane.stats.mapped_bytes)
+      .Real("mean_run_pages", lane.stats.mean_run_pages)
+      .Real("busy_seconds", absl::ToDoubleSeconds(lane.stats.busy_time))
+      .Real("busy_gb_per_s", lane.Rate())
+      .Real("ceiling_gb_per_s", lane.ceiling)
+      .Real("ceiling_ratio", lane.OfCeiling())
+      .Finish();
+}
+
+std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
+  const CacheStats& cache = result.cache;
+  JsonWriter json = StartJson(setup, result.workload);
+  json.String("device", result.device)
+      .String("device_description", result.device_description)
+      .Whole("device_pages", cache.device.pages)
+      .Whole("host_pages", cache.host.pages)
+      .String("eviction", NameOf(result.eviction))
+      .String("backup_policy", NameOf(setup.options.backup))
+      .Whole("concurrency", setup.options.concurrency)
+      .Whole("requests", result.engine.finished_requests)
+      .Whole("input_tokens", cache.input_tokens)
+      .Whole("output_tokens", result.engine.output_tokens)
+      .Whole("steps", result.engine.steps)
+      .Real("seconds", result.seconds)
+      .Real("hit_ratio", static_cast<double>(result.hit_tokens()) / cache.input_tokens)
+      .Whole("device_hit_tokens", cache.device.hit_tokens)
+      .Whole("host_hit_tokens", cache.host.hit_tokens)
+      .Whole("device_evictions", cache.device.evictions)
+      .Whole("host_evictions", cache.host.evictions)
+      .Whole("dropped_backups", cache.dropped_backups)
+      .Whole("verified_pages", result.checks.verified_pages)
+      .Whole("mismatched_pages", result.checks.mismatched_pages);
+  for (const Lane& lane : Lanes(result)) json.Raw(lane.name, LaneJson(lane));
+  return json.Finish() + "\n";
+}
+
+std::string LinkTable(const ReplayResult& result) {
+  const std::array<Lane, 2> lanes = Lanes(result);
+  std::string text;
+  const auto row = [&](const char* label, const auto& cell) {
+    absl::StrAppendFormat(&text, "%-22s%14s%14s\n", label, cell(lanes[0]), cell(lanes[1]));
+  };
+  const auto real = [](std::optional<double> value, int digits, const char* unit) {
+    return value ? absl::StrFormat("%.*f%s", digits, *value, unit) : "-";
+  };
+  row("Transfers", [](const Lane& lane) { return lane.name; });
+  row("  count", [](const Lane& lane) { return FormatCount(lane.stats.transfers); });
+  row("  moved", [](const Lane& lane) { return FormatBytes(lane.stats.bytes()); });
+  row("    direct", [](const Lane& lane) { return FormatBytes(lane.stats.direct_bytes); });
+  row("    staged", [](const Lane& lane) { return FormatBytes(lane.stats.staged_bytes); });
+  row("    mapped", [](const Lane& lane) { return FormatBytes(lane.stats.mapped_bytes); });
+  row("  mean run", [&](const Lane& lane) { return real(lane.stats.mean_run_pages, 1, " pages"); });
+  row("  rate while busy", [&](const Lane& lane) { return real(lane.Rate(), 1, " GB/s"); });
+  if (result.ceiling) {
+    row("  plain pinned copy", [&](const Lane& lane) { return real(lane.ceiling, 1, " GB/s"); });
+    row("  ratio", [&](const Lane& lane) { return real(lane.OfCeiling(), 2, ""); });
+  }
+  return text;
+}
+
+std::string ReplaySummary(const Setup& setup, const ReplayResult& result) {
+  const CacheStats& cache = result.cache;
+  const auto pool = [&](const TierStats& tier) {
+    return absl::StrCat(FormatCount(tier.pages), " pages (",
+                        FormatBytes(tier.pages * setup.geometry.page_bytes()), ")");
+  };
+  std::string text = absl::StrFormat(
+      "Traffic  %s: %s requests in %.1f s, %s input tokens a second\n"
+      "Model    %s\n"
+      "Device   %s (%s)\n"
+      "Cache    device %s, host %s, %s eviction, %s\n\n",
+      result.workload, FormatCount(result.engine.finished_requests), result.seconds,
+      FormatCount(cache.input_tokens / result.seconds), DescribeModel(setup), result.device,
+      result.device_description, pool(cache.device), pool(cache.host), NameOf(result.eviction),
+      NameOf(setup.options.backup));
+
+  const auto share = [&](const char* label, int64_t tokens) {
+    absl::StrAppendFormat(&text, "%-22s%14s%13.2f%%\n", label, FormatCount(tokens),
+                          100.0 * tokens / cache.input_tokens);
+  };
+  share("Input tokens", cache.input_tokens);
+  share("  hits", result.hit_tokens());
+  share("    on the device", cache.device.hit_tokens);
+  share("    on the host", cache.host.hit_tokens);
+  share("  computed", cache.input_tokens - result.hit_tokens());
+  absl::StrAppendFormat(&text, "%-22s%14s\n\n%s\n", "Output tokens",
+                        FormatCount(result.engine.output_tokens), LinkTable(result));
+  absl::StrAppendFormat(
+      &text, "Checked every byte of %s reused pages: %s mismatched. Dropped backups: %s.\n",
+      FormatCount(result.checks.verified_pages), FormatCount(result.checks.mismatched_pages),
+      FormatCount(cache.dropped_backups));
+  return text;
+}
+
+std::string SweepJson(const Setup& setup, const SweepResult& result) {
+  std::vector<std::string> points;
+  for (const SweepResult::Curve& curve : result.curves) {
+    for (size_t i = 0; i < result.host_pages.size(); ++i) {
+      points.push_back(JsonWriter()
+                           .String("eviction", NameOf(curve.policy))
+                           .Whole("host_pages", result.host_pages[i])
+                           .Whole("host_bytes", result.host_pages[i] * setup.geometry.page_bytes())
+                           .Whole("hit_tokens", curve.hit_tokens[i])
+                           .Real("hit_ratio", result.HitRatio(curve, i))
+                           .Finish());
+    }
+  }
+  JsonWriter json = StartJson(setup, result.workload);
+  json.Whole("requests", result.requests).Whole("input_tokens", result.input_tokens);
+  return json.Raw("sweep", JsonList(points)).Finish() + "\n";
+}
+
+std::string SweepTable(const Setup& setup, const SweepResult& result) {
+  std::string text = absl::StrFormat(
+      "Traffic  %s: %s requests, %s input tokens\nModel    %s\n\nHit ratio by host size\n%12s%12s",
+      result.workload, FormatCount(result.requests), FormatCount(result.input_tokens),
+      DescribeModel(setup), "pages", "memory");
+  for (const SweepResult::Curve& curve : result.curves) {
+    absl::StrAppendFormat(&text, "%10s", NameOf(curve.policy));
+  }
+  for (size_t i = 0; i < result.host_pages.size(); ++i) {
+    absl::StrAppendFormat(&text, "\n%12s%12s", FormatCount(result.host_pages[i]),
+                          FormatBytes(result.host_pages[i] * setup.geometry.page_bytes()));
+    for (const SweepResult::Curve& curve : result.curves) {
+      absl::StrAppendFormat(&text, "%10.4f", result.HitRatio(curve, i));
+    }
+  }
+  return text + "\n";
+}
+
+}  // namespace
+
+std::string Report(const Setup& setup, const ReplayResult& result) {
+  return setup.options.json ? ReplayJson(setup, result) : ReplaySummary(setup, result);
+}
+
+std::string Report(const Setup& setup, const SweepResult& result) {
+  return setup.options.json ? SweepJson(setup, result) : SweepTable(setup, result);
+}
+
+std::string DescribeModel(const Setup& setup) {
+  const KvGeometry& geometry = setup.geometry;
+  const int64_t ranks = setup.options.ranks;
+  return absl::StrCat(setup.model.name, ranks > 1 ? absl::StrCat(", one of ", ranks, " ranks") : "",
+                      ": ", geometry.layers(), " layers, ", DTypeName(geometry.dtype()),
+                      ", pages of ", geometry.page_size(), " tokens (",
+                      FormatBytes(geometry.page_bytes()), ")");
+}
+
+}  // namespace kvtier::replay

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "kvtier/geometry.h"
+#include "replay/model_shape.h"
+#include "replay/options.h"
+#include "replay/replay.h"
+#include "replay/sweep.h"
+
+namespace kvtier::replay {
+
+// What a run was asked to do.
+struct Setup {
+  Options options;
+  ModelShape model;
+  KvGeometry geometry;
+};
+
+// A summary for people, or with --json one object on one line.
+std::string Report(const Setup& setup, const ReplayResult& result);
+std::string Report(const Setup& setup, const SweepResult& result);
+
+// The model, its share on this rank, and its pages, in a line.
+std::string DescribeModel(const Setup& setup);
+
+}  // namespace kvtier::replay

@@ -1,0 +1,117 @@
+#include "replay/sweep.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <thread>
+
+#include "kvtier/page_hasher.h"
+#include "replay/errors.h"
+#include "replay/progress.h"
+
+namespace kvtier::replay {
+namespace {
+
+// A batch is long enough to pay for its threads, and short enough to keep memory flat.
+constexpr size_t kBatchKeys = 1 << 15;
+constexpr size_t kBatchRequests = 1 << 10;
+
+struct KeyedRequest {
+  std::vector<PageKey> keys;
+  // How many of them may be hits: whole pages of the prompt that leave a token to compute.
+  int64_t matchable = 0;
+};
+
+struct Trial {
+  PageIndex index;
+  int64_t hit_pages = 0;
+
+  absl::Status Play(const KeyedRequest& request) {
+    const absl::Span<const PageKey> keys = request.keys;
+    const int64_t held = index.Hold(keys).size();
+    hit_pages += std::min(held, request.matchable);
+    ASSIGN_OR_RETURN(const Reservation fresh, index.Reserve(keys));
+    RETURN_IF_ERROR(index.Publish(fresh.keys));
+    index.Touch(keys);
+    return index.Release(keys.first(held));
+  }
+};
+
+// Empty at the workload's end.
+absl::StatusOr<std::vector<KeyedRequest>> ReadBatch(Workload& workload, const PageHasher& hasher,
+                                                    int page_size, SweepResult& totals) {
+  std::vector<KeyedRequest> batch;
+  for (size_t keys = 0; keys < kBatchKeys && batch.size() < kBatchRequests;) {
+    ASSIGN_OR_RETURN(const std::optional<Request> request, workload.Next());
+    if (!request) break;
+    KeyedRequest& keyed = batch.emplace_back();
+    ASSIGN_OR_RETURN(keyed.keys, hasher.Keys(request->tokens));
+    keyed.matchable = (request->prompt_tokens - 1) / page_size;
+    keys += keyed.keys.size();
+    ++totals.requests;
+    totals.input_tokens += request->prompt_tokens;
+  }
+  return batch;
+}
+
+absl::Status PlayBatch(const std::vector<KeyedRequest>& batch, std::vector<Trial>& trials) {
+  std::atomic<size_t> next = 0;
+  const auto work = [&]() -> absl::Status {
+    for (size_t trial = next++; trial < trials.size(); trial = next++) {
+      for (const KeyedRequest& request : batch) RETURN_IF_ERROR(trials[trial].Play(request));
+    }
+    return absl::OkStatus();
+  };
+  std::vector<std::future<absl::Status>> helpers;
+  while (helpers.size() + 1 <
+         std::min<size_t>(std::thread::hardware_concurrency(), trials.size())) {
+    helpers.push_back(std::async(std::launch::async, work));
+  }
+  absl::Status status = work();
+  for (auto& helper : helpers) status.Update(helper.get());
+  return status;
+}
+
+}  // namespace
+
+absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geometry) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
+                   OpenWorkload(options.workload, kChatTokens));
+  ASSIGN_OR_RETURN(const PageHasher hasher, PageHasher::Create({.model = options.model}, geometry));
+
+  SweepResult result{.workload = workload->name()};
+  std::vector<int64_t>& sizes = result.host_pages;
+  for (const PoolSize& size : options.sweep) {
+    ASSIGN_OR_RETURN(sizes.emplace_back(), At("--sweep", size.InPages(geometry.page_bytes())));
+  }
+  std::sort(sizes.begin(), sizes.end());
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+
+  std::vector<Trial> trials;
+  for (const EvictionPolicy policy : {EvictionPolicy::kLru, EvictionPolicy::kLearned}) {
+    if (options.eviction.value_or(policy) != policy) continue;
+    result.curves.push_back({policy});
+    for (const int64_t pages : sizes) {
+      ASSIGN_OR_RETURN(PageIndex index,
+                       At("--sweep", PageIndex::Create({.pages = pages,
+                                                        .page_size = geometry.page_size(),
+                                                        .eviction = policy})));
+      trials.push_back({std::move(index)});
+    }
+  }
+
+  for (Progress progress;;) {
+    ASSIGN_OR_RETURN(const std::vector<KeyedRequest> batch,
+                     ReadBatch(*workload, hasher, geometry.page_size(), result));
+    if (batch.empty()) break;
+    RETURN_IF_ERROR(PlayBatch(batch, trials));
+    progress.Update(workload->fraction_done(), result.requests);
+  }
+  for (size_t i = 0; i < trials.size(); ++i) {
+    result.curves[i / sizes.size()].hit_tokens.push_back(trials[i].hit_pages *
+                                                         geometry.page_size());
+  }
+  return result;
+}
+
+}  // namespace kvtier::replay

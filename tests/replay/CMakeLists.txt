@@ -1,0 +1,9 @@
+if(NOT KVTIER_BUILD_PROGRAMS)
+  return()
+endif()
+
+# These tests run the programs, which they find beside themselves.
+kvtier_add_test(replay input_test.cc program.cc replay_test.cc sweep_test.cc)
+add_dependencies(kvtier-replay-test kvtier-engine-loop kvtier-replay)
+find_package(nlohmann_json 3.11 REQUIRED)
+target_link_libraries(kvtier-replay-test PRIVATE nlohmann_json::nlohmann_json)
