@@ -17,5 +17,8 @@ endfunction()
 
 add_subdirectory(cache_ops)
 add_subdirectory(core)
+add_subdirectory(runtime)
+add_subdirectory(pools)
+add_subdirectory(transfer)
 add_subdirectory(index)
 add_subdirectory(storage)

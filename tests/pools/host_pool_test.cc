@@ -1,0 +1,205 @@
+#include "kvtier/host_pool.h"
+
+#include <unistd.h>
+
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+
+#include "core/access.h"
+#include "host_pool/host_pool_state.h"
+#include "host_pool/memory_budget.h"
+#include "support/devices.h"
+#include "support/faulty_device.h"
+
+namespace kvtier::test {
+namespace {
+
+constexpr auto kExhausted = absl::StatusCode::kResourceExhausted;
+
+// Pages of 1 KiB.
+DevicePool TinyPool(const Device& device) {
+  return Must(DevicePool::Create(
+      device, Must(KvGeometry::Mha({.layers = 2, .kv_heads = 1, .head_dim = 8})), {.pages = 10}));
+}
+
+bool IsRegistered(const Device& device, const void* address) {
+  return internal::Access::Impl(device)
+      ->FindRegistration(static_cast<const std::byte*>(address))
+      .has_value();
+}
+
+using HostPools = OnEachDevice;
+KVTIER_TEST_ON_EACH_DEVICE(HostPools);
+
+TEST_P(HostPools, EachLayoutIsTheArrayThatItsNameStandsFor) {
+  constexpr int kL = 3, kG = 5, kP = 4, kRow = 16;
+  const KvGeometry geometry =
+      Must(KvGeometry::Mha({.layers = kL, .kv_heads = 1, .head_dim = 8, .page_size = kP}));
+  const DevicePool device_pool = Must(DevicePool::Create(device(), geometry, {.pages = 1}));
+  static union {
+    std::byte page_major[kG][kL][2][kP][kRow];
+    std::byte layer_first[2][kL][kG * kP][kRow];
+    std::byte page_first[2][kG * kP][kL][kRow];
+    std::byte page_first_direct[2][kG][kL][kP][kRow];
+  } memory;
+  const auto planes = [&](HostLayout layout) {
+    const HostPool pool = Must(HostPool::Borrow(device_pool, layout, &memory, kG));
+    EXPECT_EQ(pool.layout(), layout);
+    return std::vector(pool.planes().begin(), pool.planes().end());
+  };
+  const auto page_major = planes(HostLayout::kPageMajor);
+  const auto layer_first = planes(HostLayout::kLayerFirst);
+  const auto page_first = planes(HostLayout::kPageFirst);
+  const auto direct = planes(HostLayout::kPageFirstDirect);
+  for (int plane = 0; plane < 2 * kL; ++plane) {
+    for (int slot = 0; slot < kG * kP; ++slot) {
+      const int l = plane / 2, kv = plane % 2, g = slot / kP, t = slot % kP;
+      EXPECT_EQ(page_major[plane].At(g, t), memory.page_major[g][l][kv][t]);
+      EXPECT_EQ(layer_first[plane].At(g, t), memory.layer_first[kv][l][slot]);
+      EXPECT_EQ(page_first[plane].At(g, t), memory.page_first[kv][slot][l]);
+      EXPECT_EQ(direct[plane].At(g, t), memory.page_first_direct[kv][g][l][t]);
+    }
+  }
+}
+
+TEST_P(HostPools, TheSizeIsARatioBytesOrPages) {
+  const DevicePool device_pool = TinyPool(device());
+  const auto create = [&](const HostPoolOptions& options) {
+    return HostPool::Create(device_pool, options);
+  };
+  EXPECT_EQ(Must(create({.ratio = 2.3})).pages(), 23);
+  EXPECT_EQ(Must(create({.bytes = 5000})).bytes(), 4096);
+  EXPECT_EQ(Must(create({.pages = 7})).free_pages(), 7);
+  EXPECT_TRUE(IsInvalid(create({}), {"exactly one"}));
+  EXPECT_TRUE(IsInvalid(create({.ratio = 1, .pages = 1}), {"exactly one"}));
+  for (double ratio : {-1.0, 0.01, 1e300, std::nan("")})
+    EXPECT_TRUE(IsInvalid(create({.ratio = ratio}), {"ratio is"}));
+  EXPECT_TRUE(IsInvalid(create({.bytes = 1023}), {"bytes is 1023"}));
+  EXPECT_TRUE(IsInvalid(create({.pages = int64_t{1} << 62}), {"pages is"}));
+  EXPECT_TRUE(IsInvalid(create({.pages = 1, .ranks_on_machine = 0}), {"ranks_on_machine is 0"}));
+  EXPECT_TRUE(Fails(create({.bytes = 100 * kGiB, .ranks_on_machine = 1024}), kExhausted,
+                    {"102400.00 GiB"}));
+}
+
+TEST_P(HostPools, LargePagesArePaddedForDisksWithinTheBudget) {
+  const KvGeometry geometry = Must(KvGeometry::Mla({.layers = 61, .page_size = 1}));
+  const HostPool pool = Must(HostPool::Create(
+      Must(DevicePool::Create(device(), geometry, {.pages = 1})), {.bytes = kMiB}));
+  EXPECT_EQ(pool.planes()[0].page_stride, 73728);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(pool.planes()[0].base) % 4096, 0);
+  EXPECT_EQ(pool.pages(), 14);
+  EXPECT_EQ(pool.bytes(), 14 * 73728);
+}
+
+TEST_P(HostPools, PinningGoesInPiecesThatTheDriverAcceptsAndIsUndoneOnFailure) {
+  const FaultyDevice faulty(device());
+  const DevicePool device_pool = TinyPool(faulty.device());
+  int64_t pinned = 0;
+  int64_t most_pinned = 0;
+  int64_t driver_limit = kGiB;
+  faulty.SetHook([&](const CallInfo& call) {
+    if (call.call == Call::kUnregister) pinned -= call.bytes;
+    if (call.call != Call::kRegister) return absl::OkStatus();
+    if (call.bytes > 64 * kMiB || pinned >= driver_limit) return InjectedError();
+    most_pinned = pinned += call.bytes;
+    return absl::OkStatus();
+  });
+  EXPECT_OK(HostPool::Create(device_pool, {.bytes = 256 * kMiB}));
+  EXPECT_EQ(most_pinned, 256 * kMiB);
+  EXPECT_EQ(pinned, 0);
+
+  driver_limit = 128 * kMiB;
+  EXPECT_TRUE(Fails(HostPool::Create(device_pool, {.bytes = 256 * kMiB}),
+                    absl::StatusCode::kInternal, {"cannot pin", "injected fault"}));
+  EXPECT_EQ(most_pinned, 128 * kMiB);
+  EXPECT_EQ(pinned, 0);
+  faulty.SetHook(nullptr);
+  EXPECT_OK(device().Synchronize());
+}
+
+TEST_P(HostPools, MemoryThatTheEnginePinnedIsLeftAsItIs) {
+  const DevicePool device_pool = TinyPool(device());
+  const std::unique_ptr<std::byte, void (*)(void*)> memory(
+      static_cast<std::byte*>(std::aligned_alloc(4096, 64 * kKiB)), std::free);
+  std::byte* base = memory.get();
+  internal::Backend& backend = *internal::Access::Impl(device());
+  const internal::AddressRange middle = {base + 16 * kKiB, base + 32 * kKiB};
+  ASSERT_OK(backend.Register(middle));
+  {
+    const HostPool pool = Must(HostPool::Borrow(device_pool, HostLayout::kPageMajor, base, 64));
+    EXPECT_THAT(internal::StateOf(pool).pinning.ends,
+                ::testing::ElementsAre(middle.begin, middle.end, base + 64 * kKiB));
+  }
+  EXPECT_FALSE(IsRegistered(device(), base));
+  EXPECT_TRUE(IsRegistered(device(), middle.begin));
+  backend.Unregister(middle);
+}
+
+TEST_P(HostPools, MemoryThatTwoPoolsBorrowStaysPinnedUntilBothAreGone) {
+  const DevicePool device_pool = TinyPool(device());
+  Bytes memory(8 * kKiB);
+  std::optional<HostPool> first =
+      Must(HostPool::Borrow(device_pool, HostLayout::kPageMajor, memory.data(), 8));
+  std::optional<HostPool> second =
+      Must(HostPool::Borrow(device_pool, HostLayout::kLayerFirst, memory.data(), 8));
+  first.reset();
+  EXPECT_TRUE(IsRegistered(device(), memory.data()));
+  second.reset();
+  EXPECT_FALSE(IsRegistered(device(), memory.data()));
+}
+
+// A machine with 512 GiB free, as files.
+class Budget : public ::testing::Test {
+ protected:
+  Budget() {
+    Write("/proc/meminfo", "MemTotal: 629145600 kB\nMemFree: 1 kB\nMemAvailable: 536870912 kB");
+  }
+  ~Budget() override { std::filesystem::remove_all(root_); }
+
+  void Write(const std::string& path, const absl::AlphaNum& text) {
+    std::filesystem::create_directories(std::filesystem::path(root_ + path).parent_path());
+    std::ofstream(root_ + path) << text.Piece() << "\n";
+  }
+  absl::Status Check(int64_t gib, int ranks) {
+    return internal::CheckMemoryBudget(gib * kGiB, ranks, root_);
+  }
+
+  const std::string root_ = absl::StrCat(::testing::TempDir(), "kvtier-budget-", getpid());
+};
+
+TEST_F(Budget, RanksThatCannotAllFitAreRefusedWhicheverStartsFirst) {
+  Write("/proc/self/cgroup", "0::/pod/rank");
+  Write("/sys/fs/cgroup/pod/rank/memory.max", "max");
+  Write("/sys/fs/cgroup/pod/memory.max", 32 * kGiB);
+  for (int started = 0; started < 4; ++started) {
+    Write("/sys/fs/cgroup/pod/memory.current", (1 + 6 * started) * kGiB);
+    EXPECT_TRUE(Fails(Check(12, 4), kExhausted,
+                      {"4 host pools of 12.00 GiB", "48.00 GiB", "container has 32.00 GiB"}));
+    EXPECT_OK(Check(6, 4));
+  }
+  const FaultyDevice faulty(FreshCpuDevice());
+  const DevicePool device_pool = TinyPool(faulty.device());
+  faulty.FailAfter(0);
+  EXPECT_TRUE(Fails(
+      internal::CreateHostPool(device_pool, {.bytes = 12 * kGiB, .ranks_on_machine = 4}, {root_}),
+      kExhausted, {"48.00 GiB"}));
+}
+
+TEST_F(Budget, AContainersFileCacheCountsAsAvailable) {
+  Write("/proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc");
+  Write("/sys/fs/cgroup/memory/memory.limit_in_bytes", 32 * kGiB);
+  Write("/sys/fs/cgroup/memory/memory.usage_in_bytes", 30 * kGiB);
+  Write("/sys/fs/cgroup/memory/memory.stat",
+        absl::StrCat("cache 1\ntotal_inactive_file ", 10 * kGiB));
+  EXPECT_OK(Check(12, 1));
+  EXPECT_TRUE(Fails(Check(13, 1), kExhausted, {"13.00 GiB", "12.00 GiB available of 32.00 GiB"}));
+}
+
+TEST_F(Budget, WithoutAContainerTheMachineDecides) {
+  EXPECT_OK(Check(512, 1));
+  EXPECT_TRUE(Fails(Check(513, 1), kExhausted, {"machine has 512.00 GiB available"}));
+}
+
+}  // namespace
+}  // namespace kvtier::test

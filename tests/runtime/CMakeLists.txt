@@ -1,0 +1,1 @@
+kvtier_add_test(runtime device_test.cc)

@@ -1,0 +1,114 @@
+// The planner's choices for a GPU. It is a pure function, so they are checked without one.
+
+#include "transfer/planner.h"
+
+#include <algorithm>
+#include <random>
+
+#include "transfer/rig.h"
+#include "transfer/tuning.h"
+
+namespace kvtier::test {
+namespace {
+
+using internal::Plan;
+using internal::Step;
+
+constexpr int64_t kStageBytes = 14 * kMiB;
+constexpr int64_t kPoolPages = 16384;
+
+// Owned pools with page_major host pages of 16 tokens. No memory stands behind the addresses.
+internal::Topology GpuTopology(int layers, int64_t row) {
+  internal::Topology topology{.layers = layers,
+                              .page_size = 16,
+                              .largest_plane_page_bytes = 16 * row,
+                              .device = {kPoolPages},
+                              .host = {kPoolPages, true, false},
+                              .has_copy_engine = true,
+                              .device_is_one_allocation = true};
+  const int64_t piece = 16 * row;
+  for (int64_t i = 0; i < 2 * layers; ++i) {
+    topology.planes.push_back({static_cast<int>(i / 2),
+                               piece,
+                               {static_cast<uint64_t>(kGiB + i * piece * kPoolPages), piece, row},
+                               {static_cast<uint64_t>(kGiB + i * piece), 2 * layers * piece, row}});
+  }
+  return topology;
+}
+
+Indices Shuffled(int64_t count, uint64_t seed) {
+  Indices pages = Sequence(0, kPoolPages);
+  std::shuffle(pages.begin(), pages.end(), std::mt19937_64(seed));
+  pages.resize(count);
+  return pages;
+}
+
+Plan PlanLoad(const internal::Topology& topology, const Indices& host, const Indices& device) {
+  const internal::Request request{Direction::kLoad,     device, host, IndexUnit::kPages,
+                                  {0, topology.layers}, true};
+  std::vector<bool> seen;
+  const internal::CheckedLists lists =
+      Must(internal::Check(request, topology, CopyPath::kAuto, seen));
+  Plan plan = internal::MakePlan(topology, request, lists, CopyPath::kAuto, kStageBytes);
+  int64_t bytes = 0;
+  for (const Step& step : plan.steps) bytes += step.bytes;
+  EXPECT_EQ(bytes, std::ssize(host) * topology.planes[0].host.page_stride);
+  return plan;
+}
+
+std::vector<int> GroupEnds(const Plan& plan) {
+  std::vector<int> ends;
+  for (const Step& step : plan.steps) {
+    if (step.completes_layers != 0) ends.push_back(step.completes_layers);
+  }
+  return ends;
+}
+
+auto AllOn(CopyPath path) { return ::testing::Each(::testing::Field(&Step::path, path)); }
+
+TEST(Planner, RunsOnBothSidesGoDirectly) {
+  const Plan plan = PlanLoad(GpuTopology(32, 2048), Sequence(0, 512), Sequence(7, 512));
+  EXPECT_THAT(plan.steps, AllOn(CopyPath::kDirect));
+  EXPECT_TRUE(plan.strips.empty());
+}
+
+TEST(Planner, OnePageIsOneCopy) {
+  const Plan plan = PlanLoad(GpuTopology(32, 2048), {5}, {9});
+  ASSERT_EQ(plan.steps.size(), 1);
+  EXPECT_EQ(plan.steps[0].copies.size(), 1);
+  EXPECT_TRUE(plan.steps[0].launches.empty());
+}
+
+TEST(Planner, HostRunsAreStagedALayerAtATime) {
+  const Plan plan = PlanLoad(GpuTopology(32, 2048), Sequence(0, 512), Shuffled(512, 1));
+  EXPECT_THAT(plan.steps, AllOn(CopyPath::kStaged));
+  EXPECT_THAT(plan.steps,
+              ::testing::Each(::testing::Field(&Step::bytes, ::testing::Le(kStageBytes))));
+  EXPECT_EQ(GroupEnds(plan).size(), 32);
+}
+
+TEST(Planner, NarrowLayersAreGroupedButTheFirstComesAlone) {
+  const std::vector<int> ends =
+      GroupEnds(PlanLoad(GpuTopology(80, 256), Sequence(0, 1638), Shuffled(1638, 1)));
+  EXPECT_EQ(ends.front(), 1);
+  EXPECT_EQ(ends.back(), 80);
+  EXPECT_LT(ends.size(), 50);
+  EXPECT_GT(ends.size(), 8);
+}
+
+TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
+  EXPECT_THAT(PlanLoad(GpuTopology(80, 256), Shuffled(1638, 2), Shuffled(1638, 1)).steps,
+              AllOn(CopyPath::kMapped));
+}
+
+TEST(Planner, AHugeTransferStaysWithinTheDriversQueue) {
+  int64_t commands = 0;
+  for (const Step& step :
+       PlanLoad(GpuTopology(32, 2048), Sequence(0, 8192), Shuffled(8192, 1)).steps) {
+    commands += std::ssize(step.copies) + std::ssize(step.launches);
+  }
+  EXPECT_LE(commands, internal::kMaxCommands);
+}
+
+}  // namespace
+}  // namespace kvtier::test
