@@ -1,0 +1,225 @@
+// Transfers beside a model's own work: cuBLAS products of an 8B model's size, and small copies.
+
+#include <cublas_v2.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <memory>
+#include <thread>
+
+#include "absl/strings/str_format.h"
+#include "transfer_rig.h"
+
+namespace kvtier::bench {
+namespace {
+
+class Model {
+ public:
+  static constexpr int kInner = 4096;
+  static constexpr int kMaxInner = 8 * kInner;
+
+  explicit Model(const Device& device) : stream_(Must(device.CreateStream())) {
+    Require(cudaSetDevice(device.cuda_ordinal()) == cudaSuccess, "cudaSetDevice failed");
+    // Random bf16 values near 0.01, since products of zeros run faster than real ones.
+    std::vector<uint16_t> values(int64_t{kOuter} * kInner);
+    const int64_t bytes = std::ssize(values) * 2;
+    FillRandom(values.data(), bytes, 1);
+    for (uint16_t& value : values) value = (value & 0x81FF) | 0x3C00;
+    memory_ = Must(device.Allocate((kMatrices + 4) * bytes));
+    for (int64_t at = 0; at < memory_.size(); at += bytes) {
+      Must(device.Copy(memory_.data() + at, values.data(), bytes, stream_));
+    }
+    Must(device.Synchronize());
+    Require(cublasCreate(&blas_) == CUBLAS_STATUS_SUCCESS, "cublasCreate failed");
+  }
+  ~Model() { cublasDestroy(blas_); }
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  Stream stream() const { return stream_; }
+
+  // Takes the weights in turn, so that they never come from L2.
+  void Multiply(Stream stream, int tokens, int inner = kInner) {
+    constexpr int64_t kElements = int64_t{kOuter} * kInner;
+    const float one = 1;
+    const float zero = 0;
+    uint16_t* all = memory_.as<uint16_t>();
+    const int matrix = next_matrix_++ % (kMatrices + 1 - (inner + kInner - 1) / kInner);
+    cublasSetStream(blas_, static_cast<cudaStream_t>(stream.native()));
+    Require(cublasGemmEx(blas_, CUBLAS_OP_T, CUBLAS_OP_N, kOuter, tokens, inner, &one,
+                         all + matrix * kElements, CUDA_R_16BF, inner, all + kMatrices * kElements,
+                         CUDA_R_16BF, inner, &zero, all + (kMatrices + 3) * kElements, CUDA_R_16BF,
+                         kOuter, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT) == CUBLAS_STATUS_SUCCESS,
+            "cublasGemmEx failed");
+  }
+
+  std::shared_ptr<CUgraphExec_st> Capture(int products, int tokens) {
+    auto* native = static_cast<cudaStream_t>(stream().native());
+    Multiply(stream_, tokens);
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replayable = nullptr;
+    cudaStreamBeginCapture(native, cudaStreamCaptureModeGlobal);
+    for (int i = 0; i < products; ++i) Multiply(stream_, tokens);
+    Require(cudaStreamEndCapture(native, &graph) == cudaSuccess &&
+                cudaGraphInstantiate(&replayable, graph, 0) == cudaSuccess,
+            "the graph's capture failed");
+    cudaGraphDestroy(graph);
+    return {replayable, cudaGraphExecDestroy};
+  }
+
+ private:
+  static constexpr int kOuter = 14336;
+  static constexpr int kMatrices = 8;
+
+  OwnedStream stream_;
+  Buffer memory_;  // the weights, three matrices' room for the input, and one for the output
+  cublasHandle_t blas_ = nullptr;
+  int next_matrix_ = 0;
+};
+
+// Runs `work` while another thread keeps two of `transfer` queued. Returns the transfers a second.
+double WithLinkBusy(const std::function<Event()>& transfer, const std::function<void()>& work) {
+  std::atomic<bool> stop = false;
+  Event running = transfer();
+  std::future<double> rate = std::async(std::launch::async, [&] {
+    const Event first = running;
+    for (int ended = 0;; ++ended) {
+      const Event next = transfer();
+      Must(running.Await());
+      if (stop && ended > 0) {
+        Must(next.Await());
+        return ended / absl::ToDoubleSeconds(Must(running.Since(first)));
+      }
+      running = next;
+    }
+  });
+  {
+    const std::shared_ptr<void> stopper(nullptr, [&](void*) { stop = true; });
+    work();
+  }
+  return rate.get();
+}
+
+Result Pipeline(TransferRig& rig) {
+  constexpr int kTokens = 4096;
+  Model model(rig.device());
+  const auto plain = [&] { return rig.PlainCopySeconds(Direction::kLoad, kGiB); };
+  // The products' inner dimension is tuned until they take as long in all as the plain copy.
+  int inner = Model::kInner;
+  const auto compute = [&] { model.Multiply(rig.stream(), kTokens, inner); };
+  double compute_share = 0;
+  for (int round = 0; round < 8 && std::abs(compute_share - 1) > 0.02; ++round) {
+    if (round > 0)
+      inner = std::clamp<int>(std::lround(inner / compute_share / 64) * 64, 64, Model::kMaxInner);
+    const auto [alone, copy] = Compare(
+        [&] {
+          return DeviceSeconds(rig.device(), rig.stream(), [&] {
+            for (int i = 0; i < rig.layers(); ++i) compute();
+          });
+        },
+        plain, {1, 3});
+    compute_share = alone / copy;
+  }
+  std::pair<double, double> seconds;
+  rig.Checked(Direction::kLoad, rig.runs(), [&] {
+    seconds = Compare(
+        [&] {
+          return Seconds([&] {
+            rig.LoadLayerwise(rig.runs(), compute);
+            Must(rig.device().Synchronize(rig.stream()));
+          });
+        },
+        plain);
+  });
+  return {seconds.first * 1e3, seconds.second * 1e3, "ms",
+          absl::StrFormat("GEMMs alone %.2f", compute_share), compute_share >= 0.97};
+}
+
+Result Interference(TransferRig& rig, int tokens, int products) {
+  Model model(rig.device());
+  const auto graph = model.Capture(products, tokens);
+  std::vector<double> our_rates;
+  std::vector<double> plain_rates;
+  const auto beside = [&](std::vector<double>& rates, int64_t bytes,
+                          const std::function<Event()>& transfer) {
+    double seconds = 0;
+    rates.push_back(bytes * WithLinkBusy(transfer, [&] {
+                      seconds = DeviceSeconds(rig.device(), model.stream(), [&] {
+                        for (int i = 0; i < 8; ++i) {
+                          Require(cudaGraphLaunch(graph.get(), static_cast<cudaStream_t>(
+                                                                   model.stream().native())) ==
+                                      cudaSuccess,
+                                  "cudaGraphLaunch failed");
+                        }
+                      });
+                    }));
+    return seconds / 8;
+  };
+  std::pair<double, double> seconds;
+  rig.Checked(Direction::kLoad, rig.runs(), [&] {
+    seconds = Compare(
+        [&] {
+          return beside(our_rates, rig.BytesOf(rig.runs()),
+                        [&] { return Event(rig.LoadLayerwise(rig.runs())); });
+        },
+        [&] {
+          return beside(plain_rates, kGiB, [&] {
+            rig.PlainCopy(Direction::kLoad, kGiB, rig.stream());
+            return Must(rig.device().Record(rig.stream()));
+          });
+        },
+        {1, 5});
+  });
+  const double kept = Median(our_rates) / Median(plain_rates);
+  return {seconds.first * 1e3, seconds.second * 1e3, "ms", absl::StrFormat("loads keep %.2f", kept),
+          kept >= 0.8};
+}
+
+Result SmallCopyWait(TransferRig& rig, Direction direction) {
+  constexpr int64_t kBytes = 64 * kKiB;
+  const OwnedStream model = Must(rig.device().CreateStream());
+  const PagePairs& pairs = rig.runs();
+  const auto transfer = [&] {
+    return Event(direction == Direction::kLoad
+                     ? rig.LoadLayerwise(pairs)
+                     : Must(rig.engine().Backup(pairs.device, pairs.host, rig.stream())));
+  };
+  std::vector<double> waits;
+  rig.Checked(direction, pairs, [&] {
+    WithLinkBusy(transfer, [&] {
+      for (int i = 0; i < 1000; ++i) {
+        // An uneven pause, so that the copies meet every phase of the transfer's steps.
+        std::this_thread::sleep_for(std::chrono::microseconds(i * 37 % 400));
+        waits.push_back(1e6 * Seconds([&] {
+                          rig.PlainCopy(direction, kBytes, model);
+                          Must(rig.device().Synchronize(model));
+                        }));
+      }
+    });
+  });
+  return {Percentile(waits, 0.99), 0, "us", absl::StrFormat("median %.0f", Median(waits))};
+}
+
+const bool registered = Register([](Suite& suite) {
+  const auto add = [&](const std::string& name, Target target, const RigSpec& spec,
+                       const std::function<Result(TransferRig&)>& run) {
+    suite.Add(name, target, Needs::kGpu,
+              [=](Context& context) { return run(TransferRig::For(context, spec)); });
+  };
+  add("interference/decode", RatioAtMost(1.05), {},
+      [](TransferRig& rig) { return Interference(rig, 32, 320); });
+  add("interference/prefill", RatioAtMost(1.05), {},
+      [](TransferRig& rig) { return Interference(rig, 4096, 24); });
+  add("upload_wait", ValueAtMost(400), {},
+      [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kLoad); });
+  add("download_wait", ValueAtMost(400), {},
+      [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kBackup); });
+  for (const char* shape : kShapes)
+    add(std::string("pipeline/") + shape, RatioAtMost(1.15), {shape}, Pipeline);
+});
+
+}  // namespace
+}  // namespace kvtier::bench

@@ -1,0 +1,61 @@
+# shellcheck shell=bash disable=SC2034
+# What the scripts share. Sourcing it moves to the repository's root.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libabsl-dev libspdlog-dev libboost-dev libssl-dev
+  libxxhash-dev libnuma-dev liburing-dev libhiredis-dev libcli11-dev nlohmann-json3-dev
+  libgtest-dev libgmock-dev)
+TEST_PACKAGES=(redis-server redis-tools)
+
+# Installs those of the named Debian packages that are missing. It reports on standard error.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "No apt-get here. Assuming that these, or their equals, are installed: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  echo "Installing missing packages: ${missing[*]}" >&2
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# configure DIR [CMAKE_FLAG...]
+configure() {
+  local dir=$1 generator=(-G Ninja)
+  shift
+  [[ ! -f $dir/CMakeCache.txt ]] || generator=()
+  cmake -S . -B "$dir" "${generator[@]}" "$@" >&2
+}
+
+# build DIR TARGET [CMAKE_FLAG...]. It reports on standard error.
+build() {
+  local dir=$1 target=$2
+  shift 2
+  configure "$dir" "$@"
+  cmake --build "$dir" --target "$target" --parallel "$(nproc)" >&2
+}
+
+# run_tests DIR [CTEST_FLAG...]
+run_tests() {
+  local dir=$1 status=0
+  shift
+  ctest --test-dir "$dir" --output-on-failure --no-tests=error --parallel 2 "$@" || status=$?
+  # ctest counts programs. This counts their cases, and says why any were skipped.
+  awk '/^\[  PASSED  \] [0-9]+/ { passed += $4 }
+       /^\[  FAILED  \] .* ms\)$/ { failed++ }
+       /^\[  SKIPPED \] [0-9]+ tests?\.$/ { skipped += $4 }
+       after_skip { reasons[$0]++ }
+       { after_skip = /: Skipped$/ }
+       END { for (reason in reasons) printf "skipped %d: %s\n", reasons[reason], reason
+             printf "%d passed, %d failed, %d skipped\n", passed, failed, skipped }' \
+    "$dir/Testing/Temporary/LastTest.log"
+  return $status
+}
