@@ -1,0 +1,112 @@
+#include "index/learned_evictor.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+#include <utility>
+
+namespace kvtier::internal {
+namespace {
+
+// Candidates rated for the first choice in a series of evictions, and for each further one.
+constexpr size_t kSampleSize = 64;
+constexpr size_t kSampleRenewal = 16;
+
+}  // namespace
+
+LearnedEvictor::LearnedEvictor(int64_t capacity) : history_(capacity), pages_(capacity) {
+  candidates_.reserve(capacity);
+}
+
+void LearnedEvictor::OnInsert(const NewEntry& entry) {
+  pages_[entry.id] = {.fingerprint = static_cast<uint32_t>(entry.digest),
+                      .time = history_.now(),
+                      .serial = ++insertions_};
+  sample_.clear();
+  last_victim_ = kNoEntry;
+}
+
+void LearnedEvictor::OnUse(const ChainUse& use) {
+  const uint32_t now = history_.now();
+  std::vector<uint32_t> fingerprints(use.entries.size());
+  for (size_t i = 0; i < fingerprints.size(); ++i) {
+    fingerprints[i] = pages_[use.entries[i]].fingerprint;
+  }
+  // The request was running by the time that its first new page came.
+  const bool has_new = use.hits < std::ssize(use.entries);
+  const uint32_t duration = has_new ? now - pages_[use.entries[use.hits]].time : 0;
+  for (const UseHistory::Piece& piece : history_.Record(fingerprints, duration)) {
+    for (const EntryId id : use.entries.subspan(piece.begin, piece.end - piece.begin)) {
+      pages_[id].stretch = piece.stretch;
+      pages_[id].time = now;
+    }
+  }
+  sample_.clear();
+  last_victim_ = next_victim_ = kNoEntry;
+}
+
+void LearnedEvictor::AddCandidate(EntryId id) {
+  Page& page = pages_[id];
+  page.place = static_cast<int32_t>(candidates_.size());
+  candidates_.push_back(id);
+  if (last_victim_ == kNoEntry) return;
+  const Page& victim = pages_[std::exchange(last_victim_, kNoEntry)];
+  if (page.stretch == victim.stretch && page.time == victim.time) next_victim_ = id;
+}
+
+void LearnedEvictor::RemoveCandidate(EntryId id) {
+  const int32_t place = pages_[id].place;
+  candidates_[place] = candidates_.back();
+  pages_[candidates_.back()].place = place;
+  candidates_.pop_back();
+  pages_[id].place = -1;
+  if (id == next_victim_) next_victim_ = kNoEntry;
+}
+
+EntryId LearnedEvictor::PopVictim() {
+  last_victim_ = next_victim_ != kNoEntry ? next_victim_ : Choose();
+  RemoveCandidate(last_victim_);
+  return last_victim_;
+}
+
+LearnedEvictor::Rating LearnedEvictor::Rate(EntryId id) const {
+  const Page& page = pages_[id];
+  const uint32_t age = history_.now() - page.time;
+  if (page.stretch != kNoStretch) {
+    return {id, history_.HitDensity(page.stretch, page.time).value_or(0), age};
+  }
+  // Its request may still be running, so it stays until the cache has turned over once.
+  const bool recent = insertions_ - page.serial < pages_.size();
+  return {id, recent ? std::numeric_limits<float>::max() : 0, age};
+}
+
+void LearnedEvictor::Sample() {
+  if (candidates_.size() <= kSampleSize) {
+    sample_.clear();
+    for (const EntryId id : candidates_) sample_.push_back(Rate(id));
+    return;
+  }
+  std::erase_if(sample_, [&](const Rating& rating) { return pages_[rating.id].place < 0; });
+  // Choose leaves the most promising at the end.
+  sample_.resize(std::min(sample_.size(), kSampleSize - kSampleRenewal));
+  while (sample_.size() < kSampleSize) {
+    sample_.push_back(Rate(candidates_[random_() % candidates_.size()]));
+  }
+}
+
+EntryId LearnedEvictor::Choose() {
+  Sample();
+  // The order is total, so that it does not depend on the standard library.
+  std::sort(sample_.begin(), sample_.end(), [&](const Rating& a, const Rating& b) {
+    if (a.density != b.density) return a.density < b.density;
+    return std::tie(b.age, pages_[a.id].serial, a.id) < std::tie(a.age, pages_[b.id].serial, b.id);
+  });
+  // Recency decides, unless the model is sure enough of a better victim.
+  const Rating& poorest = sample_.front();
+  const Rating& oldest =
+      *std::max_element(sample_.begin(), sample_.end(),
+                        [](const Rating& a, const Rating& b) { return a.age < b.age; });
+  return oldest.density <= poorest.density * history_.model().Doubt() ? oldest.id : poorest.id;
+}
+
+}  // namespace kvtier::internal

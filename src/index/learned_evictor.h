@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "index/eviction_policy.h"
+#include "index/use_history.h"
+
+namespace kvtier::internal {
+
+// Samples the candidates, and evicts from its end the stretch that promises the fewest hits for
+// the time that it would stay. docs/eviction.md has the whole design.
+class LearnedEvictor final : public Evictor {
+ public:
+  explicit LearnedEvictor(int64_t capacity);
+
+  void OnInsert(const NewEntry& entry) override;
+  void OnUse(const ChainUse& use) override;
+  void AddCandidate(EntryId id) override;
+  void RemoveCandidate(EntryId id) override;
+  EntryId PopVictim() override;
+  void OnErase(EntryId /*id*/) override {}
+
+ private:
+  struct Page {
+    uint32_t fingerprint = 0;
+    // kNoStretch until a use names the page.
+    StretchId stretch = kNoStretch;
+    // The history's clock at its last use, or else at its insertion.
+    uint32_t time = 0;
+    // The value of `insertions_` at its own.
+    uint32_t serial = 0;
+    // Its place in `candidates_`, or -1.
+    int32_t place = -1;
+  };
+  struct Rating {
+    EntryId id;
+    float density;
+    uint32_t age;
+  };
+
+  Rating Rate(EntryId id) const;
+  void Sample();
+  EntryId Choose();
+
+  UseHistory history_;
+  std::vector<Page> pages_;
+  std::vector<EntryId> candidates_;
+  // Serves one series of evictions: any insertion or use empties it.
+  std::vector<Rating> sample_;
+  std::minstd_rand random_;
+  uint32_t insertions_ = 0;
+  // The last victim, until the next call; and its parent, if that belongs to the same stretch.
+  EntryId last_victim_ = kNoEntry;
+  EntryId next_victim_ = kNoEntry;
+};
+
+}  // namespace kvtier::internal
