@@ -17,6 +17,7 @@ endfunction()
 
 add_subdirectory(cache_ops)
 add_subdirectory(core)
+add_subdirectory(replay)
 add_subdirectory(runtime)
 add_subdirectory(pools)
 add_subdirectory(transfer)

@@ -178,7 +178,7 @@ JsonWriter& JsonWriter::Raw(absl::string_view key, absl::string_view json) {
 }
 
 std::string JsonQuote(absl::string_view text) {
-  return nlohmann::json(std::string(text))
+  return nlohmann::json(std::string(text.data(), text.size()))
       .dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
 }
 
