@@ -15,6 +15,7 @@ function(kvtier_add_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(cache)
 add_subdirectory(cache_ops)
 add_subdirectory(core)
 add_subdirectory(replay)
