@@ -27,7 +27,7 @@ class FullCache {
       Serve(tokens);
       pages += tokens.size() / kPageSize;
     }
-    Require(cache_.stats().host.free_pages == 0, "the cache is not full");
+    Require(cache_.stats().host.evictions > 0, "the cache is not full");
   }
 
   const KvCache& cache() const { return cache_; }

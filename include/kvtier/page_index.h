@@ -20,7 +20,8 @@ enum class EvictionPolicy {
 struct PageIndexOptions {
   // The index hands out page ids from 0 to `pages - 1`. At most 2^28.
   int64_t pages = 0;
-  // Tokens in a page, which the policy takes as its scale.
+  // Tokens in a page, which the policy takes as its scale. Below 256, an index that has filled up
+  // keeps one page in 128 free, so that runs stay long.
   int page_size = 16;
   EvictionPolicy eviction = EvictionPolicy::kLearned;
 };

@@ -25,8 +25,9 @@ int64_t BackupBatch::FindRoom(int64_t pages, const Chain* except) {
   return std::clamp<int64_t>(room(), 0, pages);
 }
 
-void BackupBatch::MakeRoom(int64_t pages) {
+void BackupBatch::AddPiece(int64_t pages) {
   cache_.host.Free(cache_.host.EvictFor(std::ssize(sources_) + pages));
+  pieces_.push_back(pages);
 }
 
 void BackupBatch::Add(Chain& host, absl::Span<const PageKey> keys,
@@ -38,7 +39,7 @@ void BackupBatch::Add(Chain& host, absl::Span<const PageKey> keys,
       may_displace ? FindRoom(missing, &host)
                    : std::clamp<int64_t>(tier.available() - std::ssize(sources_), 0, missing);
   if (count > 0) {
-    MakeRoom(count);
+    AddPiece(count);
     cache_.device.CollectWrites(sources.subspan(first, count), source_writes_);
   }
   for (int64_t i = first; i < first + count; ++i) {
@@ -54,7 +55,7 @@ void BackupBatch::Add(Chain& host, absl::Span<const PageKey> keys,
 void BackupBatch::Park(SequenceState& sequence, int64_t first) {
   const auto pages = absl::MakeSpan(sequence.pages).subspan(first);
   if (pages.empty()) return;
-  MakeRoom(std::ssize(pages));
+  AddPiece(std::ssize(pages));
   sources_.insert(sources_.end(), pages.begin(), pages.end());
   // A partial page is the sequence's own work, or an entry that it was rolled back into.
   if (sequence.last_use) source_writes_.push_back({sequence.last_use, std::nullopt});
@@ -86,15 +87,24 @@ void BackupBatch::StartOrDrop() {
       absl::StrCat("dropped a backup of ", sources_.size(), " pages: ", status.message()));
 }
 
-absl::Status BackupBatch::Queue() {
-  const absl::Time queued = absl::Now();
-  CacheTier& host = cache_.host;
+absl::StatusOr<Transfer> BackupBatch::AllocateAndBackUp(std::vector<PageId>& pages) {
   for (const Write& write : source_writes_) {
     KVTIER_RETURN_IF_ERROR(cache_.backend.Wait(cache_.backup_gate, write.end));
   }
-  KVTIER_ASSIGN_OR_RETURN(const std::vector<PageId> pages,
-                          host.allocator().Allocate(std::ssize(sources_), cache_.backup_gate));
-  const absl::StatusOr<Transfer> backup = cache_.engine.Backup(sources_, pages, cache_.backup_gate);
+  // Piece by piece, so that the single pages of a decode step fill holes and cut no long run.
+  for (const int64_t count : pieces_) {
+    KVTIER_ASSIGN_OR_RETURN(const std::vector<PageId> piece,
+                            cache_.host.allocator().Allocate(count, cache_.backup_gate));
+    pages.insert(pages.end(), piece.begin(), piece.end());
+  }
+  return cache_.engine.Backup(sources_, pages, cache_.backup_gate);
+}
+
+absl::Status BackupBatch::Queue() {
+  const absl::Time queued = absl::Now();
+  CacheTier& host = cache_.host;
+  std::vector<PageId> pages;
+  const absl::StatusOr<Transfer> backup = AllocateAndBackUp(pages);
   if (!backup.ok()) {
     host.allocator().Release(pages).IgnoreError();
     return backup.status();

@@ -32,7 +32,9 @@ class BackupBatch {
 
  private:
   absl::Status Queue();
-  void MakeRoom(int64_t pages);
+  absl::StatusOr<Transfer> AllocateAndBackUp(std::vector<PageId>& pages);
+  // Frees the host pages for one more piece.
+  void AddPiece(int64_t pages);
 
   CacheState& cache_;
   // The new host entries, parents first. They have no pages until the start.
@@ -40,6 +42,8 @@ class BackupBatch {
   // The device pages of `entries_`, then those to be parked.
   std::vector<PageId> sources_;
   std::vector<Write> source_writes_;
+  // The length of each sequence's part of `sources_`.
+  std::vector<int64_t> pieces_;
   // Each chain that was added to, and the end to which it grew, which the batch holds.
   std::vector<std::pair<Chain*, EntryId>> chains_;
   SequenceState* parking_ = nullptr;

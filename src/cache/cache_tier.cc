@@ -72,7 +72,8 @@ void CacheTier::Announce(EntryId id) {
 }
 
 std::vector<EntryId> CacheTier::EvictFor(int64_t pages) {
-  return table_.Evict(std::clamp<int64_t>(pages - pool_.free_pages(), 0, table_.evictable()));
+  return table_.Evict(
+      table_.Shortfall(pages, pool_.free_pages(), /*keep_runs=*/name_ == Tier::kHost));
 }
 
 void CacheTier::Free(absl::Span<const EntryId> removed) {

@@ -14,6 +14,9 @@ namespace {
 
 constexpr size_t kLookAhead = 16;
 constexpr int64_t kBucketsPerEntry = 3;
+// A page of this many tokens is long enough for DMA by itself.
+constexpr int kLongPageTokens = 256;
+constexpr int64_t kPagesPerSparePage = 128;
 // The holds of an entry that has left.
 constexpr int32_t kGone = -1;
 
@@ -51,6 +54,7 @@ absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
   };
 
   EntryTable table;
+  if (page_size < kLongPageTokens) table.spare_pages_ = capacity / kPagesPerSparePage;
   table.bucket_count_ = capacity * kBucketsPerEntry;
   const size_t bytes = capacity * sizeof(Entry) + table.bucket_count_ * sizeof(Bucket);
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -147,6 +151,12 @@ void EntryTable::Use(absl::Span<const EntryId> chain) {
   evictor_->OnUse({.entries = chain,
                    .hits = static_cast<int64_t>(hits),
                    .first_depth = entries_[chain.front()].depth_});
+}
+
+int64_t EntryTable::Shortfall(int64_t pages, int64_t free_pages, bool keep_runs) const {
+  const bool has_filled = pages > free_pages || evictions_ > 0;
+  const int64_t spare = keep_runs && has_filled && pages > 0 ? spare_pages_ : 0;
+  return std::clamp<int64_t>(pages + spare - free_pages, 0, evictable());
 }
 
 std::vector<EntryId> EntryTable::Evict(int64_t count) {

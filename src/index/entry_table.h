@@ -72,6 +72,10 @@ class EntryTable {
   // Reports one request's entries, which are held, to the policy.
   void Use(absl::Span<const EntryId> chain);
 
+  // How many entries to evict before taking `pages` from a tier with `free_pages`. With `keep_runs`
+  // a full tier of small pages also keeps a few pages free. Each allocation cuts a run, and the cut
+  // heals only if both sides are free at once, so without them runs would shrink for ever.
+  int64_t Shortfall(int64_t pages, int64_t free_pages, bool keep_runs) const;
   // Removes `count <= evictable()` entries and lists them, each before its parent.
   std::vector<EntryId> Evict(int64_t count);
   // The same for all evictable entries, which the policy does not take for a lack of room.
@@ -104,6 +108,7 @@ class EntryTable {
   std::unique_ptr<Evictor> evictor_;
   EntryId first_free_ = kNoEntry;
   EntryId first_untouched_ = 0;
+  int64_t spare_pages_ = 0;
   int64_t size_ = 0;
   int64_t held_ = 0;
   int64_t evictions_ = 0;

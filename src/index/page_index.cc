@@ -137,7 +137,7 @@ absl::StatusOr<Reservation> PageIndex::Reserve(absl::Span<const PageKey> keys,
 
   Reservation result;
   const int64_t placed = std::min(missing, impl_->free.size() + table.evictable());
-  result.evicted = impl_->Evict(std::max<int64_t>(0, placed - impl_->free.size()));
+  result.evicted = impl_->Evict(table.Shortfall(placed, impl_->free.size(), /*keep_runs=*/true));
   const std::vector<PageId> fresh = impl_->free.Take(placed);
   auto next_page = fresh.begin();
   EntryId previous = first_parent;

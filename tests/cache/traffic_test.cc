@@ -1,0 +1,91 @@
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <random>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "cache/stand_in.h"
+
+// Long runs of traffic. The trace's figures come from a simulator that shares no code with kvtier.
+namespace kvtier::test {
+namespace {
+
+constexpr int64_t kBlockTokens = 512;
+
+struct TracedRequest {
+  int64_t tokens = 0;
+  std::vector<Token> blocks;
+};
+
+// Each line's numbers are the time, the input and output lengths, and the block ids.
+std::vector<TracedRequest> ReadTrace() {
+  const char* path = std::getenv("KVTIER_TRACE");
+  std::ifstream file(path != nullptr ? path : "../shared/traces/conversation_trace.jsonl");
+  std::vector<TracedRequest> trace;
+  for (std::string line; std::getline(file, line);) {
+    std::vector<Token> numbers;
+    for (const absl::string_view word : absl::StrSplit(line, absl::ByAnyChar(" ,[]}"))) {
+      if (Token number = 0; absl::SimpleAtoi(word, &number)) numbers.push_back(number);
+    }
+    trace.push_back({numbers.at(1), {numbers.begin() + 3, numbers.end()}});
+  }
+  return trace;
+}
+
+Tokens PromptOf(const TracedRequest& request) {
+  Tokens tokens;
+  for (const Token block : request.blocks) tokens.insert(tokens.end(), kBlockTokens, block);
+  tokens.resize(request.tokens);
+  return tokens;
+}
+
+// Pages of 16 bytes, since only the bookkeeping matters here.
+KvCache MakeTinyCache(int page_size, int64_t device_pages, int64_t host_pages,
+                      EvictionPolicy eviction) {
+  const KvGeometry geometry = Must(KvGeometry::FromPlanes({{0, 16}}, DType::kBFloat16, page_size));
+  const DevicePool pool =
+      Must(DevicePool::Create(Must(Device::Open("cpu")), geometry, {.pages = device_pages}));
+  return Must(KvCache::Create(pool, Must(HostPool::Create(pool, {.pages = host_pages})),
+                              {.eviction = eviction, .transfer = {.staging_bytes = kMiB}}));
+}
+
+Sequence Prefill(const KvCache& cache, const Tokens& tokens) {
+  Sequence sequence = Must(cache.Begin(Must(cache.Match(tokens))));
+  const int64_t left = std::ssize(tokens) - sequence.cached_tokens();
+  Must(Must(cache.Prepare({{sequence, left}}, Stream())).Commit(Stream()));
+  return sequence;
+}
+
+TEST(ConversationTrace, LruGivesTheSimulatorsHitsInEachTier) {
+  const std::vector<TracedRequest> trace = ReadTrace();
+  if (trace.empty()) GTEST_SKIP() << "set KVTIER_TRACE to Mooncake's conversation_trace.jsonl";
+  const KvCache cache = MakeTinyCache(kBlockTokens, 500, 10000, EvictionPolicy::kLru);
+  for (const TracedRequest& request : trace) Prefill(cache, PromptOf(request));
+  const CacheStats stats = cache.stats();
+  EXPECT_EQ(stats.input_tokens, 144793823);
+  EXPECT_EQ(stats.device.hit_tokens, 6228480);
+  EXPECT_EQ(stats.host.hit_tokens, 25518080);
+  EXPECT_EQ(stats.dropped_backups, 0);
+}
+
+// Four requests run at a time. Each has a prompt of up to 600 pages, and generates 8 more.
+TEST(HostRuns, StayLongAsTheCacheEvictsAndRefillsBetweenDecodeSteps) {
+  constexpr int64_t kHostPages = 32768;
+  const KvCache cache = MakeTinyCache(1, 4096, kHostPages, EvictionPolicy::kLearned);
+  std::mt19937 random(1);
+  std::array<Sequence, 4> running;
+  for (int topic = 0; cache.stats().host.evictions < 12 * kHostPages; ++topic) {
+    running[topic % running.size()] = Prefill(cache, Text(topic, 1 + random() % 600));
+    std::vector<StepItem> batch;
+    for (const Sequence& sequence : running) {
+      if (sequence.Append({0, 0}).ok()) batch.emplace_back(sequence, 1);
+    }
+    for (int step = 0; step < 2; ++step)
+      Must(Must(cache.Prepare(batch, Stream())).Commit(Stream()));
+  }
+  EXPECT_GE(cache.stats().transfers.backup.mean_run_pages, 20);
+}
+
+}  // namespace
+}  // namespace kvtier::test
