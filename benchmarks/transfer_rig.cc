@@ -89,6 +89,9 @@ TransferRig::TransferRig(const Device& device, const RigSpec& spec)
     FillRandom(image_.data() + i * kPiece, std::min(kPiece, image_.size() - i * kPiece), i);
   });
 
+  Must(device.Copy(plain_device_.data(), image_.data(), kGiB, stream_));
+  Must(device.Copy(plain_device_.data() + kGiB, image_.data(), kGiB, stream_));
+
   std::mt19937_64 random(1);
   const int64_t count = spec.transfer_bytes / device_pool_.geometry().page_bytes();
   const std::vector<PageId> device_pages = ShuffledPages(device_pool_, random);
