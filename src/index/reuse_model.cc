@@ -7,7 +7,7 @@ constexpr int kRefitEvery = 32;
 // Counts fade over this many requests, or over a few times their band's age if that is longer.
 constexpr float kMemory = 4096;
 constexpr float kMemoryInAges = 4;
-// Two densities must differ twofold after this many requests, and by 6% after four times as many.
+// Two densities must differ twofold after this many requests, and by 6% after twice as many.
 constexpr float kWarmUp = 512;
 
 // A band with no data takes the rate of the one before it. Bands widen, so that ranks by recency.
@@ -78,7 +78,7 @@ float ReuseModel::HitDensity(const Traits& traits, int band, uint32_t age) const
 
 float ReuseModel::Doubt() const {
   const float youth = kWarmUp / static_cast<float>(requests_ + 1);
-  return 1 + youth * youth;
+  return 1 + youth * youth * youth * youth;
 }
 
 void ReuseModel::Row::Fade(const ByBand& kept) {

@@ -1,6 +1,7 @@
 #include "index/use_history.h"
 
 #include <bit>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -80,7 +81,7 @@ std::vector<UseHistory::Piece> UseHistory::Record(absl::Span<const uint32_t> fin
     const Traits traits = Describe(match, i > 0 ? &matches[i - 1] : nullptr, size - known);
     pieces[i] = {match.begin, match.end,
                  Add(fingerprints.subspan(match.begin, length), match.past, traits,
-                     static_cast<float>(length) / static_cast<float>(size))};
+                     std::sqrt(static_cast<float>(length) / static_cast<float>(size)))};
   }
   Advance();
   return pieces;

@@ -58,7 +58,8 @@ class UseHistory {
     // Neighbours in its band's ring, oldest first.
     StretchId previous = kNoStretch;
     StretchId next = kNoStretch;
-    // Its share of its request, so that each request is one observation.
+    // The root of its share of its request: long stretches matter more, but short ones must be
+    // learnt too, as they stand in the way of their ancestors.
     float weight = 0;
     Past past;
     Traits traits;
