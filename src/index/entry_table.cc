@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <new>
 
@@ -13,7 +14,7 @@ namespace kvtier::internal {
 namespace {
 
 constexpr size_t kLookAhead = 16;
-constexpr int64_t kBucketsPerEntry = 3;
+constexpr int64_t kEntriesPerBucket = 3;
 // A page of this many tokens is long enough for DMA by itself.
 constexpr int kLongPageTokens = 256;
 constexpr int64_t kPagesPerSparePage = 128;
@@ -22,19 +23,29 @@ constexpr int32_t kGone = -1;
 
 // An engine's keys need not be random, so every byte counts.
 uint64_t Digest(const PageKey& key) {
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-  uint64_t words[PageKey::kBytes / 8];
-  std::memcpy(words, key.bytes.data(), sizeof words);
-  uint64_t digest = 0;
-  for (const uint64_t word : words) {
-    digest = (digest ^ word) * kOdd;
-    digest ^= digest >> 32;
-  }
-  digest *= kOdd;
+  const auto mix = [&](int word, uint64_t odd) {
+    uint64_t value = 0;
+    std::memcpy(&value, &key.bytes[word * sizeof value], sizeof value);
+    return (value ^ (value >> 32)) * odd;
+  };
+  uint64_t digest = mix(0, 0x9e3779b97f4a7c15) + mix(1, 0xbf58476d1ce4e5b9) +
+                    mix(2, 0x94d049bb133111eb) + mix(3, 0xc2b2ae3d27d4eb4f);
+  digest = (digest ^ (digest >> 32)) * 0xff51afd7ed558ccd;
   return digest ^ (digest >> 29);
 }
 
-uint32_t Hash(uint64_t digest) { return digest >> 32; }
+// Sets of lanes are the top bits of a word's bytes.
+constexpr uint64_t kAllLanes = 0x8080808080808080;
+constexpr uint64_t kEachByte = 0x0101010101010101;
+
+uint64_t Tag(uint64_t digest) { return (digest & 0x7f) | 0x80; }
+int FirstLane(uint64_t lanes) { return std::countr_zero(lanes) / 8; }
+
+// The lanes that have `tag`, and now and then another that is not empty.
+uint64_t LanesWith(uint64_t tag, uint64_t tags) {
+  const uint64_t differences = tags ^ (tag * kEachByte);
+  return (differences - kEachByte) & ~differences & kAllLanes;
+}
 
 }  // namespace
 
@@ -55,7 +66,7 @@ absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
 
   EntryTable table;
   if (page_size < kLongPageTokens) table.spare_pages_ = capacity / kPagesPerSparePage;
-  table.bucket_count_ = capacity * kBucketsPerEntry;
+  table.bucket_count_ = capacity / kEntriesPerBucket + 1;
   const size_t bytes = capacity * sizeof(Entry) + table.bucket_count_ * sizeof(Bucket);
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return no_memory();
@@ -73,10 +84,15 @@ absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
 }
 
 EntryId EntryTable::Find(const PageKey& key) const {
-  const uint32_t hash = Hash(Digest(key));
-  for (uint32_t at = Home(hash); buckets_[at].id_plus_one != 0; at = Next(at)) {
-    const EntryId id = buckets_[at].id_plus_one - 1;
-    if (buckets_[at].hash == hash && entries_[id].key_ == key) return id;
+  const uint64_t digest = Digest(key);
+  uint32_t at = Home(digest);
+  for (uint32_t left = bucket_count_; left > 0; --left, at = Next(at)) {
+    const Bucket& bucket = buckets_[at];
+    for (uint64_t lanes = LanesWith(Tag(digest), bucket.tags); lanes != 0; lanes &= lanes - 1) {
+      const EntryId id = bucket.ids[FirstLane(lanes)];
+      if (entries_[id].key_ == key) return id;
+    }
+    if (bucket.passed == 0) break;
   }
   return kNoEntry;
 }
@@ -92,7 +108,7 @@ void EntryTable::FindRun(absl::Span<const PageKey> keys, std::vector<EntryId>& f
 
 void EntryTable::LookAhead(absl::Span<const PageKey> keys, size_t i) const {
   if (i + kLookAhead >= keys.size()) return;
-  __builtin_prefetch(&buckets_[Home(Hash(Digest(keys[i + kLookAhead])))]);
+  __builtin_prefetch(&buckets_[Home(Digest(keys[i + kLookAhead]))]);
 }
 
 EntryId EntryTable::Insert(const PageKey& key, EntryId parent, PageId page) {
@@ -108,7 +124,6 @@ EntryId EntryTable::Insert(const PageKey& key, EntryId parent, PageId page) {
   entry.note = 0;
   entry.state = State::kPublished;
   entry.used_ = false;
-  entry.hash_ = Hash(digest);
   entry.parent_ = parent;
   entry.depth_ = 0;
   entry.holds_ = 1;
@@ -122,9 +137,13 @@ EntryId EntryTable::Insert(const PageKey& key, EntryId parent, PageId page) {
   ++size_;
   ++held_;
 
-  uint32_t at = Home(entry.hash_);
-  while (buckets_[at].id_plus_one != 0) at = Next(at);
-  buckets_[at] = {entry.hash_, id + 1};
+  uint32_t at = Home(digest);
+  for (; (~buckets_[at].tags & kAllLanes) == 0; at = Next(at)) ++buckets_[at].passed;
+  const int lane = FirstLane(~buckets_[at].tags & kAllLanes);
+  buckets_[at].tags |= Tag(digest) << (8 * lane);
+  buckets_[at].ids[lane] = id;
+  entry.place_ = at * kLanes + lane;
+  entry.displaced_ = at != Home(digest);
   evictor_->OnInsert({.id = id, .parent = parent, .depth = entry.depth_, .digest = digest});
   return id;
 }
@@ -163,14 +182,10 @@ std::vector<EntryId> EntryTable::Evict(int64_t count) {
   std::vector<EntryId> victims(count);
   for (EntryId& id : victims) {
     id = evictor_->PopVictim();
+    __builtin_prefetch(&buckets_[entries_[id].place_ / kLanes]);
     Unlink(id);
   }
-  for (size_t i = 0; i < victims.size(); ++i) {
-    if (i + kLookAhead < victims.size()) {
-      __builtin_prefetch(&buckets_[Home(entries_[victims[i + kLookAhead]].hash_)]);
-    }
-    EraseBucket(victims[i]);
-  }
+  for (const EntryId id : victims) RemoveFromBucket(id);
   evictions_ += count;
   return victims;
 }
@@ -192,7 +207,7 @@ void EntryTable::Erase(EntryId id) {
   evictor_->RemoveCandidate(id);
   evictor_->OnErase(id);
   Unlink(id);
-  EraseBucket(id);
+  RemoveFromBucket(id);
 }
 
 void EntryTable::Unlink(EntryId id) {
@@ -205,18 +220,12 @@ void EntryTable::Unlink(EntryId id) {
   if (--parent.children_ == 0 && parent.holds_ == 0) evictor_->AddCandidate(entry.parent_);
 }
 
-// Closes the gap by moving later buckets back, so that churn leaves no tombstones.
-void EntryTable::EraseBucket(EntryId id) {
-  uint32_t gap = Home(entries_[id].hash_);
-  while (buckets_[gap].id_plus_one != id + 1) gap = Next(gap);
-  for (uint32_t at = Next(gap); buckets_[at].id_plus_one != 0; at = Next(at)) {
-    // Distances wrap alike, whether round the table or round 2^32.
-    if (at - Home(buckets_[at].hash) >= at - gap) {
-      buckets_[gap] = buckets_[at];
-      gap = at;
-    }
-  }
-  buckets_[gap] = {};
+void EntryTable::RemoveFromBucket(EntryId id) {
+  const Entry& entry = entries_[id];
+  const uint32_t own = entry.place_ / kLanes;
+  buckets_[own].tags &= ~(uint64_t{0xff} << (8 * (entry.place_ % kLanes)));
+  if (!entry.displaced_) return;
+  for (uint32_t at = Home(Digest(entry.key_)); at != own; at = Next(at)) --buckets_[at].passed;
 }
 
 }  // namespace kvtier::internal

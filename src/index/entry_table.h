@@ -38,7 +38,9 @@ class EntryTable {
     friend class EntryTable;
 
     bool used_;
-    uint32_t hash_;
+    // Whether it had to pass over full buckets, and its place: bucket * kLanes + lane.
+    bool displaced_;
+    uint32_t place_;
     EntryId parent_;
     int32_t depth_;
     // Its own holds, plus one for each child that is held.
@@ -84,10 +86,15 @@ class EntryTable {
   void Erase(EntryId id);
 
  private:
-  // A place in the open-addressed map from keys to entries. All zero if empty.
-  struct Bucket {
-    uint32_t hash;
-    EntryId id_plus_one;
+  // One cache line of the map from keys to entries. A key goes in the first bucket with room, from
+  // its home on. Buckets are rarely full, so most calls take no branch that depends on the key.
+  static constexpr int kLanes = 8;
+  struct alignas(64) Bucket {
+    // A byte for each lane: 0 if it is empty, or else 7 bits of the key's digest, plus 0x80.
+    uint64_t tags;
+    EntryId ids[kLanes];
+    // How many entries passed over this bucket because it was full.
+    int32_t passed;
   };
   struct Unmap {
     size_t bytes;
@@ -96,10 +103,10 @@ class EntryTable {
 
   EntryTable() = default;
 
-  uint32_t Home(uint32_t hash) const { return (uint64_t{hash} * bucket_count_) >> 32; }
+  uint32_t Home(uint64_t digest) const { return ((digest >> 32) * bucket_count_) >> 32; }
   uint32_t Next(uint32_t bucket) const { return bucket + 1 == bucket_count_ ? 0 : bucket + 1; }
   void Unlink(EntryId id);
-  void EraseBucket(EntryId id);
+  void RemoveFromBucket(EntryId id);
 
   std::unique_ptr<void, Unmap> memory_{nullptr, {0}};
   Entry* entries_ = nullptr;

@@ -140,6 +140,23 @@ TEST(PageIndex, LruAgreesWithAPlainList) {
   }
 }
 
+TEST(PageIndex, FindsExactlyWhatItHasNotEvictedAfterLongChurn) {
+  const PageIndex index = Lru(2048);
+  std::set<PageKey> present;
+  for (int64_t first = 0; first < 100000; first += 100) {
+    const Reservation fresh = Must(index.Reserve(Chain(first, 100)));
+    ASSERT_OK(index.Publish(fresh.keys));
+    present.insert(fresh.keys.begin(), fresh.keys.end());
+    for (const PageKey& key : fresh.evicted) {
+      ASSERT_EQ(index.Lookup({key}), 0);
+      ASSERT_EQ(present.erase(key), 1);
+    }
+    if (first % 2000 != 0) continue;
+    for (const PageKey& key : present) ASSERT_EQ(index.Lookup({key}), 1);
+  }
+  EXPECT_EQ(index.stats().free_pages, 2048 / 128);
+}
+
 TEST(PageIndex, OverlappingRequestsNeverSeeAWrongPageUnderAnyPolicy) {
   struct Request {
     Keys keys;
