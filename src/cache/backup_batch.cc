@@ -10,11 +10,6 @@
 #include "core/status.h"
 
 namespace kvtier::internal {
-namespace {
-
-constexpr PageId kNoPage = -1;
-
-}  // namespace
 
 int64_t BackupBatch::FindRoom(int64_t pages, const Chain* except) {
   const auto room = [&] { return cache_.host.available() - std::ssize(sources_); };
@@ -41,11 +36,10 @@ void BackupBatch::Add(Chain& host, absl::Span<const PageKey> keys,
   if (count > 0) {
     AddPiece(count);
     cache_.device.CollectWrites(sources.subspan(first, count), source_writes_);
-  }
-  for (int64_t i = first; i < first + count; ++i) {
-    tier.table().LookAhead(keys, i);
-    entries_.push_back(tier.Insert(host, keys[i], kNoPage));
-    sources_.push_back(cache_.device.table()[sources[i]].page);
+    const std::vector<PageId> pages = cache_.device.PagesOf(sources.subspan(first, count));
+    sources_.insert(sources_.end(), pages.begin(), pages.end());
+    tier.Reserve(host, keys.subspan(first, count));
+    entries_.insert(entries_.end(), host.begin() + first, host.end());
   }
   if (host.empty()) return;
   tier.table().Hold(host.back());
@@ -115,12 +109,7 @@ absl::Status BackupBatch::Queue() {
   const EventPtr end = EndOf(*backup);
   cache_.device.allocator().NoteUse(sources_, end);
   host.allocator().NoteUse(pages, end);
-  const CacheTier::WriteId write = host.AddWrite({end, std::nullopt});
-  for (size_t i = 0; i < entries_.size(); ++i) {
-    host.table()[entries_[i]].page = pages[i];
-    host.table()[entries_[i]].note = write;
-    host.Announce(entries_[i]);
-  }
+  host.Fill(entries_, pages, host.AddWrite({end, std::nullopt}));
   if (parking_ != nullptr) {
     parking_->parked.assign(pages.begin() + std::ssize(entries_), pages.end());
     parking_->parked_write = end;

@@ -42,11 +42,22 @@ void CacheTier::Link(Chain& chain, EntryId id) {
   chain.push_back(id);
 }
 
-EntryId CacheTier::Insert(Chain& chain, const PageKey& key, PageId page) {
-  const EntryId id = table_.Insert(key, Last(chain), page);
-  table_.Unhold(Last(chain));
-  chain.push_back(id);
-  return id;
+void CacheTier::Insert(Chain& chain, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
+                       WriteId write) {
+  if (keys.empty()) return;
+  const EntryId before = Last(chain);
+  table_.Insert(before, keys, pages, write, chain);
+  table_.Unhold(before);
+  Report(CacheEvent::Kind::kStored, absl::MakeSpan(chain).last(pages.size()));
+}
+
+void CacheTier::Fill(absl::Span<const EntryId> reserved, absl::Span<const PageId> pages,
+                     WriteId write) {
+  for (size_t i = 0; i < reserved.size(); ++i) {
+    table_[reserved[i]].page = pages[i];
+    table_[reserved[i]].note = write;
+  }
+  Report(CacheEvent::Kind::kStored, reserved);
 }
 
 void CacheTier::Shrink(Chain& chain, int64_t size) {
@@ -67,31 +78,31 @@ Chain CacheTier::Share(const Chain& chain) {
   return chain;
 }
 
-void CacheTier::Announce(EntryId id) {
-  if (feed_.enabled()) Report(CacheEvent::Kind::kStored, id);
-}
-
 std::vector<EntryId> CacheTier::EvictFor(int64_t pages) {
   return table_.Evict(
       table_.Shortfall(pages, pool_.free_pages(), /*keep_runs=*/name_ == Tier::kHost));
 }
 
 void CacheTier::Free(absl::Span<const EntryId> removed) {
-  std::vector<PageId> pages;
-  pages.reserve(removed.size());
-  for (const EntryId id : removed) {
-    pages.push_back(table_[id].page);
-    if (feed_.enabled()) Report(CacheEvent::Kind::kRemoved, id);
-  }
-  allocator().Release(pages).IgnoreError();
+  allocator().Release(PagesOf(removed)).IgnoreError();
+  Report(CacheEvent::Kind::kRemoved, removed);
 }
 
-void CacheTier::Report(CacheEvent::Kind kind, EntryId id) {
-  CacheEvent event = {kind, name_, table_[id].key(), std::nullopt};
-  if (const EntryId parent = table_[id].parent(); parent != kNoEntry) {
-    event.parent = table_[parent].key();
+std::vector<PageId> CacheTier::PagesOf(absl::Span<const EntryId> entries) const {
+  std::vector<PageId> pages(entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) pages[i] = table_[entries[i]].page;
+  return pages;
+}
+
+void CacheTier::Report(CacheEvent::Kind kind, absl::Span<const EntryId> entries) {
+  if (!feed_.enabled()) return;
+  for (const EntryId id : entries) {
+    CacheEvent event = {kind, name_, table_[id].key(), std::nullopt};
+    if (const EntryId parent = table_[id].parent(); parent != kNoEntry) {
+      event.parent = table_[parent].key();
+    }
+    feed_.Add(event);
   }
-  feed_.Add(event);
 }
 
 CacheTier::WriteId CacheTier::AddWrite(Write write) {

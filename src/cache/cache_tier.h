@@ -42,21 +42,24 @@ class CacheTier {
   PageAllocator& allocator() const;
   int64_t available() const { return pool_.free_pages() + table_.evictable(); }
   TierStats stats() const;
+  std::vector<PageId> PagesOf(absl::Span<const EntryId> entries) const;
 
   // Extends `chain` along `keys`, which start at a request's first page, as far as the tier has
   // them.
   void Attach(Chain& chain, absl::Span<const PageKey> keys);
-  // Extends it by an entry that is present, or by a new one.
+  // Extends it by an entry that is present, or by new ones.
   void Link(Chain& chain, EntryId id);
-  EntryId Insert(Chain& chain, const PageKey& key, PageId page);
+  void Insert(Chain& chain, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
+              WriteId write);
+  // The same for entries whose pages and write come with Fill.
+  void Reserve(Chain& chain, absl::Span<const PageKey> keys) { Insert(chain, keys, {}, 0); }
+  void Fill(absl::Span<const EntryId> reserved, absl::Span<const PageId> pages, WriteId write);
   // Cuts it to at most `size` entries.
   void Shrink(Chain& chain, int64_t size);
   // Counts it as one use, and empties it.
   void Finish(Chain& chain);
   Chain Share(const Chain& chain);
 
-  // Tells the feed of a new entry, once its write is queued.
-  void Announce(EntryId id);
   // Removes enough entries for `pages` to be free once they have been passed to Free.
   std::vector<EntryId> EvictFor(int64_t pages);
   void Free(absl::Span<const EntryId> removed);
@@ -67,7 +70,7 @@ class CacheTier {
   void CollectWrites(absl::Span<const EntryId> entries, std::vector<Write>& writes);
 
  private:
-  void Report(CacheEvent::Kind kind, EntryId id);
+  void Report(CacheEvent::Kind kind, absl::Span<const EntryId> entries);
   void DropEndedWrites();
 
   const Tier name_;

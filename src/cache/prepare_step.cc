@@ -188,12 +188,10 @@ class StepPreparer {
     const auto keys = absl::MakeConstSpan(sequence.keys).first(plan.shared_end);
     // Earlier rows may have brought some.
     device.Attach(sequence.device, keys);
-    for (size_t i = sequence.device.size(); i < keys.size(); ++i) {
-      device.table().LookAhead(keys, i);
-      const EntryId id = device.Insert(sequence.device, keys[i], loaded_[next_loaded_++]);
-      device.table()[id].note = load_write_;
-      device.Announce(id);
-    }
+    const auto missing = keys.subspan(sequence.device.size());
+    device.Insert(sequence.device, missing,
+                  absl::MakeSpan(loaded_).subspan(next_loaded_, missing.size()), load_write_);
+    next_loaded_ += missing.size();
     for (size_t i = sequence.pages.size(); i < keys.size(); ++i) {
       sequence.pages.push_back(device.table()[sequence.device[i]].page);
     }

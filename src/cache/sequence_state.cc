@@ -56,8 +56,7 @@ void SequenceState::CutMatch(int64_t max_pages) {
 
 void SequenceState::Begin() {
   CutMatch((std::ssize(tokens) - 1) / cache->page_size);
-  pages.reserve(keys.size() + 1);
-  for (const EntryId id : device) pages.push_back(cache->device.table()[id].page);
+  pages = cache->device.PagesOf(device);
   reused_pages_ = full_pages();
   place_ = cache->sequences.insert(cache->sequences.end(), this);
   ++cache->requests;
@@ -186,11 +185,9 @@ void SequenceState::Publish(std::optional<CacheTier::WriteId>& write, BackupBatc
     reused_pages_ = i + 1;
   }
   if (!replaced.empty()) tier.allocator().Release(replaced).IgnoreError();
-  for (; i < end; ++i) {
-    table.LookAhead(keys, i);
-    const EntryId id = tier.Insert(device, keys[i], pages[i]);
-    table[id].note = *write;
-    tier.Announce(id);
+  if (i < end) {
+    tier.Insert(device, absl::MakeSpan(keys).subspan(i, end - i),
+                absl::MakeSpan(pages).subspan(i, end - i), *write);
   }
 
   const int64_t due = std::min(end, PagesDueForBackup());

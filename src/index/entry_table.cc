@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstring>
 #include <new>
+#include <utility>
 
 #include "core/status.h"
 #include "kvtier/geometry.h"
@@ -22,7 +23,7 @@ constexpr int64_t kPagesPerSparePage = 128;
 constexpr int32_t kGone = -1;
 
 // An engine's keys need not be random, so every byte counts.
-uint64_t Digest(const PageKey& key) {
+inline uint64_t Digest(const PageKey& key) {
   const auto mix = [&](int word, uint64_t odd) {
     uint64_t value = 0;
     std::memcpy(&value, &key.bytes[word * sizeof value], sizeof value);
@@ -83,8 +84,22 @@ absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
   return table;
 }
 
-EntryId EntryTable::Find(const PageKey& key) const {
-  const uint64_t digest = Digest(key);
+template <typename Visit>
+void EntryTable::ForEachKey(absl::Span<const PageKey> keys, Visit visit) const {
+  uint64_t digests[kLookAhead];
+  const auto look_at = [&](size_t i) {
+    digests[i % kLookAhead] = Digest(keys[i]);
+    __builtin_prefetch(&buckets_[Home(digests[i % kLookAhead])]);
+  };
+  for (size_t i = 0; i < std::min(kLookAhead, keys.size()); ++i) look_at(i);
+  for (size_t i = 0; i < keys.size() && visit(i, digests[i % kLookAhead]); ++i) {
+    if (i + kLookAhead < keys.size()) look_at(i + kLookAhead);
+  }
+}
+
+EntryId EntryTable::Find(const PageKey& key) const { return Find(key, Digest(key)); }
+
+EntryId EntryTable::Find(const PageKey& key, uint64_t digest) const {
   uint32_t at = Home(digest);
   for (uint32_t left = bucket_count_; left > 0; --left, at = Next(at)) {
     const Bucket& bucket = buckets_[at];
@@ -98,54 +113,64 @@ EntryId EntryTable::Find(const PageKey& key) const {
 }
 
 void EntryTable::FindRun(absl::Span<const PageKey> keys, std::vector<EntryId>& found) const {
-  for (size_t i = 0; i < keys.size(); ++i) {
-    LookAhead(keys, i);
-    const EntryId id = Find(keys[i]);
-    if (id == kNoEntry || entries_[id].state != State::kPublished) return;
+  ForEachKey(keys, [&](size_t i, uint64_t digest) {
+    const EntryId id = Find(keys[i], digest);
+    if (id == kNoEntry || entries_[id].state != State::kPublished) return false;
     found.push_back(id);
-  }
+    return true;
+  });
 }
 
-void EntryTable::LookAhead(absl::Span<const PageKey> keys, size_t i) const {
-  if (i + kLookAhead >= keys.size()) return;
-  __builtin_prefetch(&buckets_[Home(Digest(keys[i + kLookAhead]))]);
+std::vector<EntryId> EntryTable::FindAll(absl::Span<const PageKey> keys) const {
+  std::vector<EntryId> ids(keys.size());
+  ForEachKey(keys, [&](size_t i, uint64_t digest) {
+    ids[i] = Find(keys[i], digest);
+    return true;
+  });
+  return ids;
 }
 
-EntryId EntryTable::Insert(const PageKey& key, EntryId parent, PageId page) {
-  EntryId id = first_free_;
-  if (id == kNoEntry) {
-    id = first_untouched_++;
-  } else {
-    first_free_ = entries_[id].children_;
-  }
-  const uint64_t digest = Digest(key);
-  Entry& entry = entries_[id];
-  entry.page = page;
-  entry.note = 0;
-  entry.state = State::kPublished;
-  entry.used_ = false;
-  entry.parent_ = parent;
-  entry.depth_ = 0;
-  entry.holds_ = 1;
-  entry.children_ = 0;
-  entry.key_ = key;
-  if (parent != kNoEntry) {
-    Hold(parent);
-    ++entries_[parent].children_;
-    entry.depth_ = entries_[parent].depth_ + 1;
-  }
-  ++size_;
-  ++held_;
+void EntryTable::Insert(EntryId parent, absl::Span<const PageKey> keys,
+                        absl::Span<const PageId> pages, uint32_t note,
+                        std::vector<EntryId>& added) {
+  if (keys.empty()) return;
+  Hold(parent);
+  int32_t depth = parent == kNoEntry ? 0 : entries_[parent].depth_ + 1;
+  added.resize(added.size() + keys.size());
+  EntryId* const ids = &added[added.size() - keys.size()];
+  ForEachKey(keys, [&](size_t i, uint64_t digest) {
+    const EntryId id = first_free_ != kNoEntry
+                           ? std::exchange(first_free_, entries_[first_free_].children_)
+                           : first_untouched_++;
+    Entry& entry = entries_[id];
+    entry.page = pages.empty() ? kNoPage : pages[i];
+    entry.note = note;
+    entry.state = State::kPublished;
+    entry.used_ = false;
+    entry.parent_ = parent;
+    entry.depth_ = depth;
+    entry.holds_ = 1;
+    entry.children_ = 0;
+    entry.key_ = keys[i];
+    if (parent != kNoEntry) ++entries_[parent].children_;
+    AddToBucket(id, digest);
+    evictor_->OnInsert({.id = id, .parent = parent, .depth = depth++, .digest = digest});
+    ids[i] = parent = id;
+    return true;
+  });
+  size_ += std::ssize(keys);
+  held_ += std::ssize(keys);
+}
 
-  uint32_t at = Home(digest);
+inline void EntryTable::AddToBucket(EntryId id, uint64_t digest) {
+  const uint32_t home = Home(digest);
+  uint32_t at = home;
   for (; (~buckets_[at].tags & kAllLanes) == 0; at = Next(at)) ++buckets_[at].passed;
   const int lane = FirstLane(~buckets_[at].tags & kAllLanes);
   buckets_[at].tags |= Tag(digest) << (8 * lane);
   buckets_[at].ids[lane] = id;
-  entry.place_ = at * kLanes + lane;
-  entry.displaced_ = at != Home(digest);
-  evictor_->OnInsert({.id = id, .parent = parent, .depth = entry.depth_, .digest = digest});
-  return id;
+  entries_[id].place_ = at * kLanes + lane;
+  entries_[id].displaced_ = at != home;
 }
 
 void EntryTable::Hold(EntryId id) {
@@ -180,12 +205,16 @@ int64_t EntryTable::Shortfall(int64_t pages, int64_t free_pages, bool keep_runs)
 
 std::vector<EntryId> EntryTable::Evict(int64_t count) {
   std::vector<EntryId> victims(count);
-  for (EntryId& id : victims) {
-    id = evictor_->PopVictim();
-    __builtin_prefetch(&buckets_[entries_[id].place_ / kLanes]);
-    Unlink(id);
+  for (size_t i = 0; i < victims.size() + kLookAhead; ++i) {
+    if (i < victims.size()) {
+      victims[i] = evictor_->PopVictim();
+      __builtin_prefetch(&buckets_[entries_[victims[i]].place_ / kLanes]);
+      // A chain's entries mostly lie side by side, and it leaves from its end.
+      __builtin_prefetch(&entries_[std::max<int64_t>(0, victims[i] - int64_t{kLookAhead})]);
+      Unlink(victims[i]);
+    }
+    if (i >= kLookAhead) RemoveFromBucket(victims[i - kLookAhead]);
   }
-  for (const EntryId id : victims) RemoveFromBucket(id);
   evictions_ += count;
   return victims;
 }
@@ -210,7 +239,7 @@ void EntryTable::Erase(EntryId id) {
   RemoveFromBucket(id);
 }
 
-void EntryTable::Unlink(EntryId id) {
+inline void EntryTable::Unlink(EntryId id) {
   Entry& entry = entries_[id];
   entry.holds_ = kGone;
   entry.children_ = std::exchange(first_free_, id);
@@ -220,7 +249,7 @@ void EntryTable::Unlink(EntryId id) {
   if (--parent.children_ == 0 && parent.holds_ == 0) evictor_->AddCandidate(entry.parent_);
 }
 
-void EntryTable::RemoveFromBucket(EntryId id) {
+inline void EntryTable::RemoveFromBucket(EntryId id) {
   const Entry& entry = entries_[id];
   const uint32_t own = entry.place_ / kLanes;
   buckets_[own].tags &= ~(uint64_t{0xff} << (8 * (entry.place_ % kLanes)));

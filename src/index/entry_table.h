@@ -12,6 +12,8 @@
 
 namespace kvtier::internal {
 
+inline constexpr PageId kNoPage = -1;
+
 // One tier's cached pages, as a forest in which a page's parent is the page before it. Holding an
 // entry keeps its ancestors too. The owner supplies the page ids and takes them back.
 // Deterministic. Not thread-safe.
@@ -29,7 +31,7 @@ class EntryTable {
     bool held() const { return holds_ > 0; }
     bool has_children() const { return children_ > 0; }
 
-    // These three are the owner's. Insert sets the page and resets the others.
+    // These three are the owner's. An entry starts published.
     PageId page;
     uint32_t note;
     State state;
@@ -63,11 +65,14 @@ class EntryTable {
   EntryId Find(const PageKey& key) const;
   // Appends to `found` the entries of the leading keys that are published.
   void FindRun(absl::Span<const PageKey> keys, std::vector<EntryId>& found) const;
-  // Call this before finding or inserting `keys[i]`, in ascending order, to hide memory latency.
-  void LookAhead(absl::Span<const PageKey> keys, size_t i) const;
+  // The entry of each key, or kNoEntry.
+  std::vector<EntryId> FindAll(absl::Span<const PageKey> keys) const;
 
-  // `key` is absent and the table is not full. The entry starts with one hold.
-  EntryId Insert(const PageKey& key, EntryId parent, PageId page);
+  // Adds `keys`, each the child of the one before, under `parent`, and appends their entries to
+  // `added`. They are absent, and the table has room. The last starts with one hold. `pages` has a
+  // page for each, or is empty if the owner sets them later.
+  void Insert(EntryId parent, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
+              uint32_t note, std::vector<EntryId>& added);
   // Both ignore kNoEntry.
   void Hold(EntryId id);
   void Unhold(EntryId id);
@@ -105,6 +110,11 @@ class EntryTable {
 
   uint32_t Home(uint64_t digest) const { return ((digest >> 32) * bucket_count_) >> 32; }
   uint32_t Next(uint32_t bucket) const { return bucket + 1 == bucket_count_ ? 0 : bucket + 1; }
+  EntryId Find(const PageKey& key, uint64_t digest) const;
+  // Calls `visit(i, digest)` for each key, with its bucket prefetched, until it returns false.
+  template <typename Visit>
+  void ForEachKey(absl::Span<const PageKey> keys, Visit visit) const;
+  void AddToBucket(EntryId id, uint64_t digest);
   void Unlink(EntryId id);
   void RemoveFromBucket(EntryId id);
 

@@ -21,16 +21,6 @@ struct PageIndex::Impl {
   Impl(EntryTable entries, int64_t page_count)
       : table(std::move(entries)), free(0, page_count), pages(page_count) {}
 
-  // The entry of each key, or kNoEntry.
-  std::vector<EntryId> FindAll(absl::Span<const PageKey> keys) const {
-    std::vector<EntryId> ids(keys.size());
-    for (size_t i = 0; i < keys.size(); ++i) {
-      table.LookAhead(keys, i);
-      ids[i] = table.Find(keys[i]);
-    }
-    return ids;
-  }
-
   std::vector<PageKey> Evict(int64_t count) {
     std::vector<PageKey> keys;
     std::vector<PageId> freed;
@@ -43,7 +33,7 @@ struct PageIndex::Impl {
   }
 
   absl::Status EndReservations(absl::Span<const PageKey> keys, State outcome) {
-    const std::vector<EntryId> ids = FindAll(keys);
+    const std::vector<EntryId> ids = table.FindAll(keys);
     for (size_t i = 0; i < ids.size(); ++i) {
       if (ids[i] == kNoEntry || table[ids[i]].state != State::kReserved) {
         for (size_t j = 0; j < i; ++j) table[ids[j]].state = State::kReserved;
@@ -104,7 +94,7 @@ std::vector<PageId> PageIndex::Hold(absl::Span<const PageKey> keys) const {
 absl::Status PageIndex::Release(absl::Span<const PageKey> keys) const {
   const std::lock_guard lock(impl_->mutex);
   EntryTable& table = impl_->table;
-  const std::vector<EntryId> ids = impl_->FindAll(keys);
+  const std::vector<EntryId> ids = table.FindAll(keys);
   for (size_t i = 0; i < ids.size(); ++i) {
     if (ids[i] == kNoEntry || table[ids[i]].note == 0) {
       for (size_t j = 0; j < i; ++j) ++table[ids[j]].note;
@@ -120,7 +110,7 @@ absl::StatusOr<Reservation> PageIndex::Reserve(absl::Span<const PageKey> keys,
                                                const std::optional<PageKey>& parent) const {
   const std::lock_guard lock(impl_->mutex);
   EntryTable& table = impl_->table;
-  const std::vector<EntryId> present = impl_->FindAll(keys);
+  const std::vector<EntryId> present = table.FindAll(keys);
   const int64_t missing = std::count(present.begin(), present.end(), kNoEntry);
   absl::flat_hash_set<PageKey> seen;
   seen.reserve(missing);
@@ -139,25 +129,35 @@ absl::StatusOr<Reservation> PageIndex::Reserve(absl::Span<const PageKey> keys,
   const int64_t placed = std::min(missing, impl_->free.size() + table.evictable());
   result.evicted = impl_->Evict(table.Shortfall(placed, impl_->free.size(), /*keep_runs=*/true));
   const std::vector<PageId> fresh = impl_->free.Take(placed);
-  auto next_page = fresh.begin();
+  const auto reserve = [&](EntryId id, size_t position) {
+    table.Hold(id);
+    table[id].state = State::kReserved;
+    result.keys.push_back(keys[position]);
+    result.pages.push_back(table[id].page);
+    result.positions.push_back(position);
+  };
+  absl::Span<const PageId> unused = fresh;
   EntryId previous = first_parent;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    table.LookAhead(keys, i);
-    if (present[i] == kNoEntry) {
-      if (next_page == fresh.end()) {
-        result.unplaced = keys.size() - i;
-        break;
-      }
-      previous = table.Insert(keys[i], previous, *next_page++);
-    } else {
+  for (size_t i = 0; i < keys.size();) {
+    if (present[i] != kNoEntry) {
       previous = present[i];
-      if (table[previous].state != State::kAbandoned) continue;
-      table.Hold(previous);
+      if (table[previous].state == State::kAbandoned) reserve(previous, i);
+      ++i;
+      continue;
     }
-    table[previous].state = State::kReserved;
-    result.keys.push_back(keys[i]);
-    result.pages.push_back(table[previous].page);
-    result.positions.push_back(i);
+    if (unused.empty()) {
+      result.unplaced = keys.size() - i;
+      break;
+    }
+    // There are no more unused pages than missing keys.
+    size_t count = 1;
+    while (count < unused.size() && present[i + count] == kNoEntry) ++count;
+    std::vector<EntryId> added;
+    table.Insert(previous, keys.subspan(i, count), unused.first(count), /*note=*/0, added);
+    unused.remove_prefix(count);
+    for (const EntryId id : added) reserve(id, i++);
+    previous = added.back();
+    table.Unhold(previous);
   }
 
   for (const EntryId id : present) table.Unhold(id);
@@ -178,7 +178,7 @@ absl::Status PageIndex::Abandon(absl::Span<const PageKey> keys) const {
 void PageIndex::Touch(absl::Span<const PageKey> keys) const {
   const std::lock_guard lock(impl_->mutex);
   EntryTable& table = impl_->table;
-  std::vector<EntryId> ids = impl_->FindAll(keys);
+  std::vector<EntryId> ids = table.FindAll(keys);
   std::erase(ids, kNoEntry);
   for (const EntryId id : ids) table.Hold(id);
   table.Use(ids);

@@ -226,11 +226,12 @@ TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) {
       World world(MakeCache(DeviceFor(seed), SpecFor(seed, 1)));
       const Device& on = world.cache.device_pool().device();
       User user(world, seed);
-      // A GPU's queues are short, so each hold covers only a few calls.
-      for (int round = 0; round < 15; ++round) {
+      // A GPU's queues are short, so there each hold covers only a few calls.
+      const int turns = on.is_cuda() ? 2 : 30;
+      for (int round = 0; round < 180 / turns; ++round) {
         std::optional<Hold> hold;
         if (!finish_each_call) hold.emplace(on, user.stream(round % 2));
-        for (int turn = 0; turn < 12; ++turn) {
+        for (int turn = 0; turn < turns; ++turn) {
           user.Act();
           if (finish_each_call) Must(on.Synchronize());
         }
