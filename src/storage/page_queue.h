@@ -64,7 +64,7 @@ class PageQueue {
   // `outcome` is the count of bytes moved directly, or a negated errno.
   Result Conclude(const Operation& operation, int64_t outcome);
 
-  io_uring* ring_ = nullptr;
+  [[maybe_unused]] io_uring* ring_ = nullptr;
   bool ring_usable_ = false;
   bool direct_usable_ = true;
   std::vector<Block> tails_;

@@ -42,7 +42,7 @@ absl::StatusOr<std::string> PercentDecode(absl::string_view text) {
 
 // Each returns null, or what it wants instead of `text`.
 const char* Parse(absl::string_view text, std::string& value) {
-  value = std::string(text);
+  value = std::string{text};
   return nullptr;
 }
 

@@ -41,7 +41,7 @@ absl::Status SocketError() {
 absl::StatusOr<ServerAddress> ServerAddress::Parse(absl::string_view text) {
   ServerAddress address{.port = kDefaultPort};
   const bool bracketed = absl::ConsumePrefix(&text, "[");
-  address.host = std::string(text.substr(0, text.find(bracketed ? ']' : ':')));
+  address.host = std::string{text.substr(0, text.find(bracketed ? ']' : ':'))};
   text.remove_prefix(address.host.size());
   const auto in_host = [](char c) {
     return absl::ascii_isalnum(c) || absl::StrContains(".-_:%", c);

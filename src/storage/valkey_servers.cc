@@ -70,7 +70,7 @@ std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
 
   // An IPv6 host comes without brackets.
   const size_t colon = words[2].rfind(':');
-  ServerAddress address{.host = std::string(words[2].substr(0, colon))};
+  ServerAddress address{.host = std::string{words[2].substr(0, colon)}};
   int hash_slot = 0;
   if (colon == absl::string_view::npos || address.host == kUnknownHost ||
       !absl::SimpleAtoi(words[2].substr(colon + 1), &address.port) || address.port < 1 ||
@@ -117,7 +117,7 @@ void ValkeyServers::LearnMap(const Server& from, const redisReply& slots) {
         continue;
       }
       Server* server =
-          Find({std::string(TextOf(*node[0])), static_cast<int>(node[1]->integer)}, &from);
+          Find({std::string{TextOf(*node[0])}, static_cast<int>(node[1]->integer)}, &from);
       if (std::ranges::find(listed, server) == listed.end()) listed.push_back(server);
       if (i > 2) continue;
       std::fill(owners_.begin() + fields[0]->integer, owners_.begin() + fields[1]->integer + 1,

@@ -50,7 +50,7 @@ std::unique_ptr<RedisServer> StartNode() {
 std::string WhyNoValkey() {
   // With no servers named, this connects to nothing.
   const absl::Status status = OpenValkeyStore({}).status();
-  if (absl::IsUnimplemented(status)) return std::string(status.message());
+  if (absl::IsUnimplemented(status)) return std::string{status.message()};
   if (FindRedisProgram("server").empty() || FindRedisProgram("cli").empty()) {
     return "neither redis-server nor valkey-server is installed";
   }
@@ -61,7 +61,7 @@ std::string FindRedisProgram(const std::string& role) {
   const char* path = std::getenv("PATH");
   for (const absl::string_view directory : absl::StrSplit(path == nullptr ? "" : path, ':')) {
     for (const char* family : {"/valkey-", "/redis-"}) {
-      std::string program = std::string(directory) + family + role;
+      std::string program = std::string{directory} + family + role;
       if (access(program.c_str(), X_OK) == 0) return program;
     }
   }
