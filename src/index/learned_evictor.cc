@@ -88,10 +88,13 @@ void LearnedEvictor::Sample() {
   }
   std::erase_if(sample_, [&](const Rating& rating) { return pages_[rating.id].place < 0; });
   // Choose leaves the most promising at the end.
-  sample_.resize(std::min(sample_.size(), kSampleSize - kSampleRenewal));
-  while (sample_.size() < kSampleSize) {
-    sample_.push_back(Rate(candidates_[random_() % candidates_.size()]));
-  }
+  const size_t kept = std::min(sample_.size(), kSampleSize - kSampleRenewal);
+  sample_.resize(kSampleSize);
+  // Separate passes let the cache misses of each overlap.
+  const absl::Span<Rating> fresh = absl::MakeSpan(sample_).subspan(kept);
+  for (Rating& rating : fresh) rating.id = candidates_[random_() % candidates_.size()];
+  for (const Rating& rating : fresh) history_.Prefetch(pages_[rating.id].stretch);
+  for (Rating& rating : fresh) rating = Rate(rating.id);
 }
 
 EntryId LearnedEvictor::Choose() {

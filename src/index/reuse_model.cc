@@ -66,7 +66,8 @@ float ReuseModel::HitDensity(const Traits& traits, int band, uint32_t age) const
   float time = 0;
   float best = 0;
   float hits = 0;
-  for (int b = band; b < horizon_; ++b, part = 1) {
+  // It stops once even a certain hit could not beat the best.
+  for (int b = band; b < horizon_ && best * time < 1; ++b, part = 1) {
     time += waiting * part * width(b) * (1 - chances[b] / 2);
     const float used = waiting * part * chances[b];
     hits += used;

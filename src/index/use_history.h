@@ -40,6 +40,9 @@ class UseHistory {
   std::vector<Piece> Record(absl::Span<const uint32_t> fingerprints, uint32_t duration);
   // For a stretch that was recorded at `time`. Empty if it has been forgotten.
   std::optional<float> HitDensity(StretchId id, uint32_t time) const;
+  void Prefetch(StretchId id) const {
+    if (id != kNoStretch) __builtin_prefetch(&stretches_[id].past);
+  }
 
  private:
   // What a stretch inherits from the one that its pages were in.
