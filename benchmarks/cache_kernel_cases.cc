@@ -40,7 +40,9 @@ struct Rig {
     input = Upload(host_input);
   }
 
-  cudaStream_t native() const { return static_cast<cudaStream_t>(Stream(stream).native()); }
+  cudaStream_t native() const {
+    return static_cast<cudaStream_t>(static_cast<Stream>(stream).native());
+  }
 
   template <typename T>
   Buffer Upload(const std::vector<T>& values) const {

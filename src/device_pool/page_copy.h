@@ -18,7 +18,7 @@ struct PagedPlanes {
     PageShape shape;
     std::byte* base = nullptr;
 
-    auto operator<=>(const Plane&) const = default;
+    auto operator<=>(const Plane&) const = default;  // NOLINT(modernize-use-nullptr)
   };
 
   int64_t pages = 0;

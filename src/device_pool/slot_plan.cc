@@ -115,7 +115,7 @@ SlotSide PlanSide(const SlotOperand& operand, int unit_elements, bool tiled) {
 
   const int cache_bytes = DTypeBytes(cache.dtype);
   side.cache = static_cast<std::byte*>(cache.data);
-  side.page_stride = cache.page_stride * cache_bytes;
+  side.page_skip = (cache.page_stride - cache.page_size * cache.token_stride) * cache_bytes;
   side.token_stride = cache.token_stride * cache_bytes;
   side.head_stride = cache.head_stride * cache_bytes;
   if (tiled) {

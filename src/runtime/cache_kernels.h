@@ -34,8 +34,8 @@ struct SlotSide {
   Divisor head_units{1};
 
   std::byte* cache = nullptr;
-  int64_t page_stride = 0;
-  int64_t token_stride = 0;
+  uint64_t token_stride = 0;
+  uint64_t page_skip = 0;  // the page stride less that of `page_size` tokens
   int64_t head_stride = 0;
   int64_t group_stride = 0;
   Divisor group_units{1};  // a group's units are adjacent in the cache
@@ -52,9 +52,9 @@ struct SlotSide {
     return cache + head * head_stride + group * group_stride +
            (unit - group * group_units.value()) * unit_bytes;
   }
+  // The terms may wrap; their sum does not.
   KVTIER_HOST_DEVICE int64_t SlotOffset(uint32_t slot, const Divisor& page_size) const {
-    const uint32_t page = page_size.Divide(slot);
-    return page * page_stride + (slot - page * page_size.value()) * token_stride;
+    return slot * token_stride + page_size.Divide(slot) * page_skip;
   }
   KVTIER_HOST_DEVICE float Scale(uint32_t head) const {
     return scales == nullptr ? 1.0f : scales[head * scale_stride];
@@ -83,7 +83,7 @@ struct SlotArgs {
   // A power of two up to kVectorBytes' worth for a copy; 1 or kConvertedElements otherwise.
   int32_t unit_elements = 1;
 };
-// A row has at most this many elements, which bounds a grid's y.
+// A row has at most this many elements, so that its blocks fit a grid's y.
 inline constexpr int64_t kMaxRowElements = int64_t{1} << 21;
 
 // How a page of a plane lies: `rows` runs of `row_bytes`.
@@ -94,7 +94,7 @@ struct PageShape {
   int64_t rows = 1;
   int32_t unit_bytes = 1;  // a power of two that divides row_bytes and every row's address
 
-  auto operator<=>(const PageShape&) const = default;
+  auto operator<=>(const PageShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct PagePair {

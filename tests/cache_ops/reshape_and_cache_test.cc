@@ -181,7 +181,8 @@ TEST_P(ReshapeAndCache, RoundsEvery16BitValueExactly) {
   std::iota(all.begin(), all.end(), 0);
   for (const DType dtype : {kFloat16, kBFloat16}) {
     for (const DType fp8 : kFp8DTypes) {
-      Convert(dtype, fp8, all, {3, 0.0123f, 0x1.FFFFFEp-60f, 0x1p60f, 1e-41f, 3e38f, -7, 0});
+      Convert(dtype, fp8, all,
+              {3, 0.0123f, 0x1.FFFFFEp-60f, 0x1p60f, 1e-41f, 3e38f, -7, 0, -INFINITY, NAN});
     }
   }
   EXPECT_TRUE(AllAsExpected());
@@ -189,9 +190,9 @@ TEST_P(ReshapeAndCache, RoundsEvery16BitValueExactly) {
 
 // Multiplying by the scale's reciprocal would put some of these on the wrong side.
 TEST_P(ReshapeAndCache, RoundsQuotientsNextToATieExactly) {
-  std::uniform_real_distribution<float> exponent(-62, 62);
+  std::uniform_real_distribution<float> exponent(-125, 110);
   for (const DType fp8 : kFp8DTypes) {
-    for (int round = 0; round < 12; ++round) {
+    for (int round = 0; round < 40; ++round) {
       const float scale = std::exp2(exponent(random_));
       std::vector<uint32_t> elements;
       for (uint32_t code = 0; code < 123; ++code) {
@@ -286,6 +287,35 @@ TEST_P(ReshapeAndCache, OnlyQueuesAndReadsItsSlotsInStreamOrder) {
   }
   EXPECT_TRUE(AllAsExpected());
   EXPECT_TRUE(Fails(ops().TakeIndexError(), absl::StatusCode::kOutOfRange));
+}
+
+TEST_P(ReshapeAndCache, EachOfManyCallsQueuedTogetherSeesTheOneBefore) {
+  for (const DeviceLayout layout : {DeviceLayout::kTokenMajor, DeviceLayout::kBlocked}) {
+    const MhaShape shape = {.kv_heads = 2, .head_dim = 64, .layout = layout};
+    const Cache keys = NewCache(kKey, 32, shape);
+    const Cache values = NewCache(kValue, 32, shape);
+    const Rows key = NewRows(kBFloat16, 512, 2, 64);
+    const Rows value = NewRows(kBFloat16, 512, 2, 64);
+    const Indices to = Distinct(512, 512, random_);
+    const Indices from = Distinct(512, 512, random_);
+    const IndexList lists[] = {OnDevice(to), OnDevice(from)};
+    constexpr int kRounds = 10;
+
+    Hold hold(device(), stream());
+    for (int round = 0; round < kRounds; ++round) {
+      ASSERT_OK(
+          ops().ReshapeAndCache(key.view, value.view, keys.view, values.view, lists[0], stream()));
+      ASSERT_OK(ops().Gather(key.view, value.view, keys.view, values.view, lists[1], stream()));
+    }
+    hold.Release();
+    for (int round = 0; round < kRounds; ++round) {
+      for (const auto& [rows, cache] : {std::pair(key, keys), {value, values}}) {
+        ExpectWrite(rows, cache, to);
+        ExpectGather(rows, cache, from);
+      }
+    }
+  }
+  EXPECT_TRUE(AllAsExpected());
 }
 
 TEST_P(ReshapeAndCache, WritesAndGathersOneLayerOfAPool) {

@@ -119,6 +119,17 @@ TEST_P(Sizes, TakesMoreDevicePairsThanAGridIsHigh) {
   EXPECT_TRUE(AllAsExpected());
 }
 
+TEST_P(Sizes, TakesMoreTilesOfTokensThanAGridIsHigh) {
+  constexpr int kPages = 65537;
+  const MhaShape shape = {1, 1, 4, 0, kFloat32, 16, DeviceLayout::kBlocked};
+  const Rows rows = NewRows(kFloat32, kPages * 16, 1, 4);
+  Indices slots(kPages * 16, -1);
+  for (const int64_t token : {0, 524303, 524304, 1048575, kPages * 16 - 1})
+    slots[token] = token % 61;
+  Write(rows, rows, NewCache(kKey, 4, shape), NewCache(kValue, 4, shape), slots);
+  EXPECT_TRUE(AllAsExpected());
+}
+
 TEST_P(Sizes, WritesARowOf64HeadsOf128) {
   for (const DeviceLayout layout : kLayouts) {
     const MhaShape shape = {.kv_heads = 64, .head_dim = 128, .layout = layout};

@@ -11,7 +11,9 @@ namespace kvtier::internal {
 cudaError_t LoadSlotKernels();
 cudaError_t LoadPageCopyKernel();
 
-cudaError_t LaunchSlotKernel(const SlotArgs& args, cudaStream_t stream);
+// With `overlap` the launch itself, but no access to memory, overlaps the end of the kernel before.
+bool CanOverlapSlotKernels();
+cudaError_t LaunchSlotKernel(const SlotArgs& args, bool overlap, cudaStream_t stream);
 cudaError_t LaunchPageCopy(const PageCopyArgs& args, cudaStream_t stream);
 
 }  // namespace kvtier::internal

@@ -142,7 +142,7 @@ class CudaBackend final : public Backend {
 
   absl::Status MoveSlots(const SlotArgs& args, Stream stream) override {
     CudaScope scope(context_);
-    return KVTIER_CUDA_CALL(LaunchSlotKernel, args, Native(stream));
+    return KVTIER_CUDA_CALL(LaunchSlotKernel, args, overlap_slot_kernels_, Native(stream));
   }
 
   absl::Status CopyPages(const PageCopyArgs& args, Stream stream) override {
@@ -201,6 +201,7 @@ class CudaBackend final : public Backend {
 
   CUcontext const context_;
   const DeviceInfo info_;
+  const bool overlap_slot_kernels_ = CanOverlapSlotKernels();
   std::mutex mutex_;
   // A wait that is already queued keeps the recording that it saw, so an event can be recorded
   // again as soon as nobody holds it.

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 
+#include "core/arithmetic.h"
 #include "runtime/cuda/cache_kernels.h"
 #include "runtime/cuda/unit_codecs.cuh"
 
@@ -9,6 +11,9 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 256;
+// With no such bound, the compiler saves registers by putting one load behind the use of another.
+constexpr int kMinBlocks = 4;
+constexpr uint32_t kMaxGridY = 65535;
 
 // In the blocked layout a warp takes two units of each of 16 tokens.
 constexpr int kTileUnits = 2;
@@ -16,21 +21,35 @@ constexpr int kTileTokens = kWarp / kTileUnits;
 // A tile whose slots form more runs than this counts as scattered.
 constexpr int kMaxTileRuns = 4;
 
-// Volatile, so that the load is issued beside that of the slot and not moved behind its check.
-template <typename Unit>
-__device__ __forceinline__ Unit LoadEarly(const std::byte* address) {
-  if constexpr (std::is_same_v<Unit, uint4>) {
-    uint4 unit;
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(unit.x), "=r"(unit.y), "=r"(unit.z), "=r"(unit.w)
-                 : "l"(address));
-    return unit;
-  } else if constexpr (std::is_same_v<Unit, TwoVectors>) {
-    return {LoadEarly<uint4>(address), LoadEarly<uint4>(address + sizeof(uint4))};
-  } else {
-    return *reinterpret_cast<const Unit*>(address);
-  }
+// An overlapped launch starts while the kernel before it is still ending. This waits until that
+// kernel has ended and its writes can be seen, and must come before any access to memory.
+__device__ __forceinline__ void AwaitEarlierKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
+
+// A token's entry in the list of slots. It is read as two words, which are the same one in an
+// int32 list, so that nothing has to wait for it until it is used.
+struct Slot {
+  __device__ __forceinline__ Slot(const SlotArgs& args, uint32_t token) {
+    const uint32_t wide = args.slots_are_int64;
+    const uint32_t* words = static_cast<const uint32_t*>(args.slots) + (token << wide);
+    number = words[0];
+    last_word = words[wide];
+    valid = (number < args.slot_limit) & ((last_word & -wide) == 0);
+  }
+
+  __device__ __forceinline__ void ReportIfPastEnd(const SlotArgs& args, uint32_t token) const {
+    if (valid || last_word < 0) return;
+    const int64_t high = args.slots_are_int64 ? last_word : 0;
+    Report({high << 32 | number, static_cast<int32_t>(token), kSlotList}, args.fault);
+  }
+
+  uint32_t number;
+  int32_t last_word;
+  bool valid;
+};
 
 // One thread's unit of K or V.
 template <typename Codec>
@@ -38,72 +57,64 @@ struct Piece {
   using RowUnit = typename Codec::RowUnit;
   using CacheUnit = typename Codec::CacheUnit;
 
-  __device__ __forceinline__ Piece(const SlotSide& side, uint32_t token, uint32_t unit, bool wanted)
-      : exists(wanted && unit < side.units) {
+  __device__ __forceinline__ Piece(const SlotArgs& args, int side_number, uint32_t token,
+                                   uint32_t unit, const Slot& slot) {
+    const SlotSide& side = args.sides[side_number];
     const uint32_t head = side.head_units.Divide(unit);
     const uint32_t unit_in_head = unit - head * side.head_units.value();
-    row = side.InRows(token, head, unit_in_head);
-    in_slot_zero = side.InCache(head, unit_in_head, sizeof(CacheUnit));
-    if (Codec::kScaled && exists) scale = side.Scale(head);
+    exists = (token < args.tokens) & (unit < side.units);
+    moves = exists & slot.valid;
+    in_rows = side.InRows(token, head, unit_in_head);
+    in_cache = side.InCache(head, unit_in_head, sizeof(CacheUnit)) +
+               side.SlotOffset(slot.number, args.page_size);
+    fp8 = args.cache_dtype;
+    if (Codec::kScaled) scale = exists ? side.Scale(head) : 1;
   }
 
+  // Padding rows are read too, so that this load need not wait for the slot's.
   __device__ __forceinline__ RowUnit LoadRow() const {
-    return exists ? LoadEarly<RowUnit>(row) : RowUnit{};
+    RowUnit unit = {};
+    LoadIf(exists, in_rows, unit);
+    return unit;
   }
-  __device__ __forceinline__ void StoreRow(CacheUnit unit, const SlotArgs& args) const {
-    *reinterpret_cast<RowUnit*>(row) = Codec::Unpack(unit, args.cache_dtype, scale);
+  __device__ __forceinline__ CacheUnit LoadCache() const {
+    CacheUnit unit = {};
+    LoadIf(moves, in_cache, unit);
+    return unit;
   }
-  __device__ __forceinline__ CacheUnit Pack(RowUnit unit, const SlotArgs& args) const {
-    return Codec::Pack(unit, args.cache_dtype, scale);
+  __device__ __forceinline__ CacheUnit Pack(RowUnit unit) const {
+    return Codec::Pack(unit, fp8, scale);
   }
-  __device__ __forceinline__ CacheUnit* InSlot(const SlotSide& side, int64_t slot,
-                                               const SlotArgs& args) const {
-    return reinterpret_cast<CacheUnit*>(in_slot_zero + side.SlotOffset(slot, args.page_size));
+  __device__ __forceinline__ void StoreCache(RowUnit unit) const {
+    StoreIf(moves, in_cache, Pack(unit));
+  }
+  __device__ __forceinline__ void StoreRow(CacheUnit unit) const {
+    if (moves) *reinterpret_cast<RowUnit*>(in_rows) = Codec::Unpack(unit, fp8, scale);
   }
 
   bool exists;
-  std::byte* row;
-  std::byte* in_slot_zero;
-  float scale = 1.0f;
+  bool moves;
+  std::byte* in_rows;
+  std::byte* in_cache;
+  DType fp8;
+  float scale = 1;
 };
 
-// False for padding and for a slot past the end, which the thread of unit 0 reports.
-__device__ __forceinline__ bool Admit(const SlotArgs& args, int64_t slot, uint32_t token,
-                                      uint32_t unit) {
-  if (static_cast<uint64_t>(slot) < args.slot_limit) [[likely]] {
-    return true;
-  }
-  if (slot >= 0 && unit == 0) Report({slot, static_cast<int32_t>(token), kSlotList}, args.fault);
-  return false;
-}
-
-// Neighbouring threads take neighbouring units of a token, in both K and V.
+// Neighbouring threads take neighbouring units of a token, and the grid's z chooses K or V.
 template <typename Codec, SlotDirection kDirection>
-__global__ void __launch_bounds__(kMaxThreads) RowKernel(const __grid_constant__ SlotArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
+    RowKernel(const __grid_constant__ SlotArgs args) {
   const uint32_t token = blockIdx.x * blockDim.y + threadIdx.y;
   const uint32_t unit = blockIdx.y * blockDim.x + threadIdx.x;
-  if (token >= args.tokens) return;
-  const int64_t slot = LoadIndex(args.slots, args.slots_are_int64, token);
-  const Piece<Codec> key(args.sides[0], token, unit, true);
-  const Piece<Codec> value(args.sides[1], token, unit, true);
-
+  AwaitEarlierKernel();
+  const Slot slot(args, min(token, args.tokens - 1));
+  const Piece<Codec> piece(args, blockIdx.z, token, unit, slot);
   if constexpr (kDirection == SlotDirection::kWrite) {
-    const auto key_row = key.LoadRow();
-    const auto value_row = value.LoadRow();
-    const auto key_unit = key.Pack(key_row, args);
-    const auto value_unit = value.Pack(value_row, args);
-    const bool admitted = Admit(args, slot, token, unit);
-    if (admitted && key.exists) *key.InSlot(args.sides[0], slot, args) = key_unit;
-    if (admitted && value.exists) *value.InSlot(args.sides[1], slot, args) = value_unit;
+    piece.StoreCache(piece.LoadRow());
   } else {
-    if (!Admit(args, slot, token, unit)) return;
-    typename Codec::CacheUnit key_unit{};
-    typename Codec::CacheUnit value_unit{};
-    if (key.exists) key_unit = *key.InSlot(args.sides[0], slot, args);
-    if (value.exists) value_unit = *value.InSlot(args.sides[1], slot, args);
-    if (key.exists) key.StoreRow(key_unit, args);
-    if (value.exists) value.StoreRow(value_unit, args);
+    piece.StoreRow(piece.LoadCache());
   }
+  if (unit == 0 && piece.exists) slot.ReportIfPastEnd(args, token);
 }
 
 // Stores a warp's units of V element by element; `address` is null where there is none. Stores
@@ -115,78 +126,79 @@ __device__ __forceinline__ void StoreTile(Unit unit, std::byte* address, int64_t
                                           uint32_t slot) {
   constexpr int kElements = sizeof(Unit) / sizeof(Element);
   constexpr uint32_t kWholeWarp = 0xFFFFFFFF;
-  const uint32_t previous_slot = __shfl_up_sync(kWholeWarp, slot, kTileUnits);
-  const uint32_t starts = __ballot_sync(kWholeWarp, address && slot != previous_slot + 1);
-
-  if (__popc(starts) <= kMaxTileRuns * kTileUnits) {
-    if (address == nullptr) return;
-    Element elements[kElements];
-    memcpy(elements, &unit, sizeof(unit));
-#pragma unroll
-    for (int i = 0; i < kElements; ++i) {
-      *reinterpret_cast<Element*>(address + i * element_stride) = elements[i];
-    }
-    return;
-  }
-
   __shared__ Unit units[kMaxThreads];
   __shared__ std::byte* addresses[kMaxThreads];
   units[threadIdx.x] = unit;
   addresses[threadIdx.x] = address;
+  const uint32_t previous_slot = __shfl_up_sync(kWholeWarp, slot, kTileUnits);
+  const uint32_t starts =
+      __ballot_sync(kWholeWarp, (address != nullptr) & (slot != previous_slot + 1));
+  Element elements[kElements];
+
+  if (__popc(starts) <= kMaxTileRuns * kTileUnits) {
+    memcpy(elements, &unit, sizeof(unit));
+#pragma unroll
+    for (int i = 0; i < kElements; ++i) {
+      StoreIf(address != nullptr, address + i * element_stride, elements[i]);
+    }
+    return;
+  }
+
   __syncwarp();
   const uint32_t lane = threadIdx.x % kWarp;
   const uint32_t first = threadIdx.x - lane;
-  const int64_t offset = lane % kElements * element_stride;
   std::byte* targets[kElements];
-  Element elements[kElements];
 #pragma unroll
   for (int i = 0; i < kElements; ++i) {
-    targets[i] = addresses[first + (i * kWarp + lane) / kElements];
-    elements[i] = reinterpret_cast<const Element*>(units + first)[i * kWarp + lane];
+    targets[i] = addresses[first + lane / kElements + i * (kWarp / kElements)];
+    elements[i] = reinterpret_cast<const Element*>(units + first)[lane + i * kWarp];
   }
 #pragma unroll
   for (int i = 0; i < kElements; ++i) {
-    if (targets[i] != nullptr) __stwb(reinterpret_cast<Element*>(targets[i] + offset), elements[i]);
+    StoreIf(targets[i] != nullptr, targets[i] + lane % kElements * element_stride, elements[i]);
   }
+}
+
+template <typename Element, typename Unit>
+__device__ __forceinline__ Unit LoadElements(const std::byte* address, int64_t element_stride) {
+  Element elements[sizeof(Unit) / sizeof(Element)];
+#pragma unroll
+  for (Element& element : elements) {
+    element = *reinterpret_cast<const Element*>(address);
+    address += element_stride;
+  }
+  Unit unit;
+  memcpy(&unit, elements, sizeof(unit));
+  return unit;
 }
 
 // For the blocked layout, where `Element` is one element of V in the cache.
 template <typename Codec, typename Element, SlotDirection kDirection>
-__global__ void __launch_bounds__(kMaxThreads) TileKernel(const __grid_constant__ SlotArgs args) {
-  using CacheUnit = typename Codec::CacheUnit;
-  const uint32_t token = blockIdx.x * kTileTokens + threadIdx.x % kWarp / kTileUnits;
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
+    TileKernel(const __grid_constant__ SlotArgs args) {
+  const uint32_t tile = blockIdx.z * gridDim.y + blockIdx.y;
+  const uint32_t token = tile * kTileTokens + threadIdx.x % kWarp / kTileUnits;
   const uint32_t unit =
-      (blockIdx.y * blockDim.x + threadIdx.x) / kWarp * kTileUnits + threadIdx.x % kTileUnits;
-  const bool listed = token < args.tokens;
-  const int64_t slot = listed ? LoadIndex(args.slots, args.slots_are_int64, token) : -1;
-  const Piece<Codec> key(args.sides[0], token, unit, listed);
-  const Piece<Codec> value(args.sides[1], token, unit, listed);
+      (blockIdx.x * blockDim.x + threadIdx.x) / kWarp * kTileUnits + threadIdx.x % kTileUnits;
+  AwaitEarlierKernel();
+  const Slot slot(args, min(token, args.tokens - 1));
+  const Piece<Codec> key(args, 0, token, unit, slot);
+  const Piece<Codec> value(args, 1, token, unit, slot);
 
   if constexpr (kDirection == SlotDirection::kWrite) {
-    const auto key_row = key.LoadRow();
-    const auto value_row = value.LoadRow();
-    const CacheUnit key_unit = key.Pack(key_row, args);
-    const CacheUnit value_unit = value.Pack(value_row, args);
-    const bool admitted = Admit(args, slot, token, unit);
-    if (admitted && key.exists) *key.InSlot(args.sides[0], slot, args) = key_unit;
-    auto* address = reinterpret_cast<std::byte*>(value.InSlot(args.sides[1], slot, args));
-    StoreTile<Element>(value_unit, admitted && value.exists ? address : nullptr,
-                       args.value_element_stride, slot);
+    const auto value_unit = value.LoadRow();
+    const auto key_unit = key.LoadRow();
+    key.StoreCache(key_unit);
+    StoreTile<Element>(value.Pack(value_unit), value.moves ? value.in_cache : nullptr,
+                       args.value_element_stride, slot.number);
   } else {
-    if (!Admit(args, slot, token, unit)) return;
-    if (key.exists) key.StoreRow(*key.InSlot(args.sides[0], slot, args), args);
-    if (!value.exists) return;
-    const auto* address = reinterpret_cast<std::byte*>(value.InSlot(args.sides[1], slot, args));
-    Element elements[sizeof(CacheUnit) / sizeof(Element)];
-#pragma unroll
-    for (Element& element : elements) {
-      element = *reinterpret_cast<const Element*>(address);
-      address += args.value_element_stride;
+    key.StoreRow(key.LoadCache());
+    if (value.moves) {
+      value.StoreRow(LoadElements<Element, typename Codec::CacheUnit>(value.in_cache,
+                                                                      args.value_element_stride));
     }
-    CacheUnit value_unit;
-    memcpy(&value_unit, elements, sizeof(value_unit));
-    value.StoreRow(value_unit, args);
   }
+  if (unit == 0 && key.exists) slot.ReportIfPastEnd(args, token);
 }
 
 // Indexed by SlotDirection.
@@ -230,7 +242,26 @@ const KernelPair& ChooseKernels(const SlotArgs& args) {
   return tiled ? from.tile : args.unit_elements == 1 ? from.scalar : from.vector;
 }
 
-uint32_t CeilDiv(uint32_t n, uint32_t d) { return (n + d - 1) / d; }
+void ShapeRowLaunch(uint32_t tokens, uint32_t units, dim3& grid, dim3& block) {
+  grid.y = DivideUp(units, kMaxThreads);
+  block.x = grid.y == 1 ? units : RoundUp(DivideUp(units, grid.y), kWarp);
+  block.y = kMaxThreads / block.x;
+  grid.x = DivideUp(tokens, block.y);
+  grid.z = 2;
+}
+
+void ShapeTileLaunch(uint32_t tokens, uint32_t units, dim3& grid, dim3& block) {
+  // Few tokens get small blocks, so that their stores leave from every multiprocessor.
+  constexpr int64_t kEnoughBlocks = 192;
+  const int64_t tiles = DivideUp(tokens, kTileTokens);
+  const int64_t warps = DivideUp(units, kTileUnits);
+  const int64_t block_warps = std::bit_floor<uint64_t>(
+      std::clamp<int64_t>(std::min(tiles * warps / kEnoughBlocks, warps), 1, kMaxThreads / kWarp));
+  block.x = block_warps * kWarp;
+  grid.x = DivideUp(warps, block_warps);
+  grid.z = DivideUp(tiles, kMaxGridY);
+  grid.y = DivideUp(tiles, grid.z);
+}
 
 }  // namespace
 
@@ -252,27 +283,24 @@ cudaError_t LoadSlotKernels() {
   return error;
 }
 
-cudaError_t LaunchSlotKernel(const SlotArgs& args, cudaStream_t stream) {
+bool CanOverlapSlotKernels() {
+  // The code that was loaded must hold the wait, and the driver must be able to capture the launch.
+  cudaFuncAttributes attributes;
+  int driver = 0;
+  return cudaFuncGetAttributes(&attributes, kRowCopies[0][0]) == cudaSuccess &&
+         attributes.ptxVersion >= 90 && cudaDriverGetVersion(&driver) == cudaSuccess &&
+         driver >= 12030;
+}
+
+cudaError_t LaunchSlotKernel(const SlotArgs& args, bool overlap, cudaStream_t stream) {
+  cudaLaunchAttribute overlapped = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlapped.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {
+      .stream = stream, .attrs = &overlapped, .numAttrs = overlap ? 1u : 0u};
   const uint32_t units = std::max(args.sides[0].units, args.sides[1].units);
-  dim3 grid;
-  dim3 block;
-  if (args.value_element_stride != 0) {
-    // Few tokens get small blocks, so that their stores leave from every multiprocessor.
-    const uint32_t warps = CeilDiv(units, kTileUnits);
-    grid.x = CeilDiv(args.tokens, kTileTokens);
-    const uint32_t block_warps = uint64_t{grid.x} * warps < 1024 && warps < 1024 ? 1 : 8;
-    grid.y = CeilDiv(warps, block_warps);
-    block.x = block_warps * kWarp;
-  } else {
-    grid.y = CeilDiv(units, kMaxThreads);
-    block.x = CeilDiv(units, grid.y);
-    if (grid.y > 1) block.x = CeilDiv(block.x, kWarp) * kWarp;
-    block.y = kMaxThreads / block.x;
-    grid.x = CeilDiv(args.tokens, block.y);
-  }
-  void* parameters[] = {const_cast<SlotArgs*>(&args)};
-  return cudaLaunchKernel(ChooseKernels(args)[static_cast<int>(args.direction)], grid, block,
-                          parameters, 0, stream);
+  const auto shape = args.value_element_stride != 0 ? ShapeTileLaunch : ShapeRowLaunch;
+  shape(args.tokens, units, config.gridDim, config.blockDim);
+  return cudaLaunchKernelEx(&config, ChooseKernels(args)[static_cast<int>(args.direction)], args);
 }
 
 }  // namespace kvtier::internal

@@ -2,9 +2,11 @@
 
 #include <cuda_runtime.h>
 
+#include <cfloat>
 #include <cstdint>
 #include <type_traits>
 
+#include "runtime/cuda/predicated_access.cuh"
 #include "runtime/small_floats.h"
 
 // A codec turns one unit of a row into its form in the cache, and back.
@@ -39,6 +41,11 @@ struct TwoVectors {
   uint4 low;
   uint4 high;
 };
+
+__device__ __forceinline__ void LoadIf(bool wanted, const void* from, TwoVectors& to) {
+  LoadIf(wanted, from, to.low);
+  LoadIf(wanted, static_cast<const uint4*>(from) + 1, to.high);
+}
 
 // Eight elements at a time.
 template <DType kRows>
@@ -83,27 +90,27 @@ struct VectorFp8Codec {
   }
 
   // Gives the fp8 codes that correctly rounded quotients would. These are the steps of the GPU's
-  // own division, but with one reciprocal for all values and no branch between them.
+  // own division, but with one reciprocal for all values and with no branch.
   static __device__ __forceinline__ void Divide(float (&values)[8], float scale) {
-    if (scale >= 0x1p-60f && scale <= 0x1p60f) [[likely]] {
-      float inverse;
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
-      inverse = fmaf(inverse, fmaf(-scale, inverse, 1.0f), inverse);
+    // Both sides are multiplied by a power of two that makes the divisor positive and moderate. A
+    // value that overflows or underflows on the way would have saturated or been zero.
+    const float size = fabsf(scale);
+    const float shift = copysignf(size < 0x1p-60f ? 0x1p96f : size > 0x1p60f ? 0x1p-96f : 1, scale);
+    const float divisor = __fmul_rn(scale, shift);
+    float rough;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(divisor));
+    const float refined = fmaf(rough, fmaf(-divisor, rough, 1.0f), rough);
+    // Only a scale of 0 or infinity needs these two.
+    const float inverse = isnan(refined) ? rough : refined;
+    const float finite_divisor = fminf(divisor, FLT_MAX);
 #pragma unroll
-      for (float& value : values) {
-        const float estimate = __fmul_rn(value, inverse);
-        const float excess = fmaf(scale, estimate, -value);
-        // What saturates needs no correction, and an infinity would not survive one.
-        value = fabsf(estimate) < 0x1p20f ? fmaf(-excess, inverse, estimate) : estimate;
-      }
-    } else {
-#pragma unroll
-      for (float& value : values) value = ExactQuotient(value, scale);
+    for (float& value : values) {
+      const float dividend = __fmul_rn(value, shift);
+      const float estimate = __fmul_rn(dividend, inverse);
+      const float excess = fmaf(finite_divisor, estimate, -dividend);
+      // What saturates needs no correction, and an infinity would not survive one.
+      value = fabsf(estimate) < 0x1p20f ? fmaf(-excess, inverse, estimate) : estimate;
     }
-  }
-
-  static __device__ __noinline__ float ExactQuotient(float value, float scale) {
-    return value / scale;
   }
 
   // Four values.
