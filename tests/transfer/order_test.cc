@@ -135,13 +135,13 @@ TEST_P(Order, TheFirstLayerCanBeUsedWhileTheLastIsHeld) {
 }
 
 TEST_P(Order, TablesAreNotOverwrittenWhileATransferStillNeedsThem) {
-  // Six transfers' lists are more than the table ring holds.
+  // These transfers' lists go twice round the table ring.
   constexpr int64_t kCount = 100'000;
   const KvGeometry geometry =
       Must(KvGeometry::Mla({.layers = 1, .latent_dim = 1, .rope_dim = 0, .page_size = 1}));
-  Rig rig = Rig::Make(device(), stream(), geometry, 7 * kCount, {.path = CopyPath::kMapped});
+  Rig rig = Rig::Make(device(), stream(), geometry, 10 * kCount, {.path = CopyPath::kMapped});
   std::vector<Indices> lists;
-  for (int i = 0; i < 7; ++i) {
+  for (int i = 0; i < 10; ++i) {
     lists.push_back(Sequence(i * kCount, kCount));
     rig.host.CopyFrom(rig.device, lists[i], lists[i], IndexUnit::kPages);
   }
