@@ -70,6 +70,9 @@ struct CacheState {
   int64_t dropped_backups = 0;
 };
 
-inline EventPtr EndOf(const Transfer& transfer) { return Access::Impl(Event(transfer)); }
+inline EventPtr EndOf(const Transfer& transfer) {
+  const Event end = transfer;
+  return Access::Impl(end);
+}
 
 }  // namespace kvtier::internal
