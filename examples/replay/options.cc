@@ -76,8 +76,8 @@ class Flags {
   CLI::Option* Add(const std::string& flag, const char* type, Value& value, Parser parse,
                    const std::string& help) {
     return Declare(flag, type, help, [&value, parse](const std::string& text) {
-      auto parsed = parse(text);
-      if (parsed.ok()) value = *std::move(parsed);
+      const auto parsed = parse(text);
+      if (parsed.ok()) value = *parsed;
       return parsed.status();
     });
   }
