@@ -1,6 +1,7 @@
 #include "host_pool/pinning.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -36,6 +37,16 @@ Registry& GetRegistry() {
 
 auto KeyOf(const Backend& backend, const std::byte* begin) {
   return std::pair(backend.info().cuda_ordinal >= 0 ? nullptr : &backend, begin);
+}
+
+std::optional<AddressRange> FindOurs(const Backend& backend, const std::byte* address) {
+  const auto& entries = GetRegistry().entries;
+  const auto key = KeyOf(backend, address);
+  const auto after = entries.upper_bound(key);
+  if (after == entries.begin()) return std::nullopt;
+  const auto& [found, entry] = *std::prev(after);
+  if (found.first != key.first || entry.range.end <= address) return std::nullopt;
+  return entry.range;
 }
 
 std::shared_ptr<void> Share(decltype(Registry::entries)::iterator entry) {
@@ -110,7 +121,8 @@ absl::StatusOr<Pinning> Pin(Backend& backend, std::vector<AddressRange> ranges, 
   Pinning pinning;
   for (AddressRange rest : Merged(std::move(ranges))) {
     while (rest.begin < rest.end) {
-      std::optional<AddressRange> piece = backend.FindRegistration(rest.begin);
+      std::optional<AddressRange> piece = FindOurs(backend, rest.begin);
+      if (!piece) piece = backend.FindRegistration(rest.begin);
       if (!piece) {
         KVTIER_ASSIGN_OR_RETURN(piece, RegisterPiece(backend, rest, page_stride, max_piece_bytes));
         registry.entries[KeyOf(backend, piece->begin)] = {backend.shared_from_this(), *piece};

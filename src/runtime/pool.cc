@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/access.h"
+#include "core/log.h"
 #include "core/status.h"
 #include "runtime/pool_state.h"
 
@@ -55,7 +56,12 @@ PoolState::PoolState(Device pool_device, KvGeometry pool_geometry, BorrowedMemor
       bytes(pool_bytes),
       allocator(padding_page ? 1 : 0, static_cast<PageId>(memory.pages)) {}
 
-PoolState::~PoolState() { backend().Synchronize().IgnoreError(); }
+PoolState::~PoolState() {
+  if (const absl::Status status = backend().Synchronize(); !status.ok()) {
+    Log(LogLevel::kWarning,
+        absl::StrCat("a pool is dropped without waiting for the device: ", status.ToString()));
+  }
+}
 
 Backend& PoolState::backend() const { return *Access::Impl(device); }
 

@@ -16,6 +16,7 @@ absl::StatusOr<TableRing> TableRing::Create(Backend& backend, int64_t bytes) {
 }
 
 absl::StatusOr<TableRing::Section> TableRing::Acquire(int64_t bytes) {
+  KVTIER_RETURN_IF_ERROR(CheckRange("the tables' size", bytes, 1, bytes_ / 2));
   // No two sections share a cache line. The floor also bounds the number of events kept.
   constexpr int64_t kGranule = 2048;
   if (next_ % bytes_ + bytes > bytes_) next_ = RoundUp(next_, bytes_);

@@ -26,7 +26,7 @@ struct Step {
 };
 
 struct Plan {
-  std::vector<Strip> strips;
+  std::vector<Strip> strips;  // at most one for each plane
   std::vector<Step> steps;
 };
 

@@ -133,7 +133,8 @@ std::vector<Route::Bundle> Route::BundlesOf(const std::vector<const PlanePair*>&
     bundles.back().unit_bytes += bytes;
   }
   for (Bundle& bundle : bundles) {
-    bundle.units_per_step = DivideUp(units_, DivideUp(units_, step_bytes_ / bundle.unit_bytes));
+    const int64_t most = bundle.column > 0 ? 1 : step_bytes_ / bundle.unit_bytes;
+    bundle.units_per_step = DivideUp(units_, DivideUp(units_, most));
   }
   return bundles;
 }
@@ -160,6 +161,10 @@ std::vector<Launch> Route::AddStrips(const Bundle& bundle, std::vector<Strip>& s
   std::stable_sort(sized.begin(), sized.end(), [](const SizedStrip& a, const SizedStrip& b) {
     return a.fragment_bytes < b.fragment_bytes;
   });
+
+  // A plane that is cut in columns moves one unit a step, so its staged strides do not matter, and
+  // all its columns share a strip. That keeps the table to one strip a plane.
+  if (bundle.column > 0) strips.pop_back();
 
   const int page_size = topology_.page_size;
   const bool by_token = item_tokens_ != page_size;

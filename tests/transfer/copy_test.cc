@@ -253,6 +253,13 @@ TEST_P(Copies, ListsLongerThanTheTableRingGoInBatches) {
   EXPECT_TRUE(rig.Matches());
 }
 
+TEST(CopiesOnTheCpu, APageOfManyThousandStagingBuffersMoves) {
+  Rig rig = Rig::Make(FreshCpuDevice(), Stream(), SmallMha(2, 16000, 256), 1,
+                      {.staging_bytes = 4 * kKiB, .path = CopyPath::kStaged});
+  ASSERT_OK(rig.Backup({0}, {0}).Await());
+  EXPECT_TRUE(rig.Matches());
+}
+
 TEST_P(Copies, RunsAreSplitWhereRegistrationsEnd) {
   const KvGeometry geometry = SmallMha(2, 576);
   ASSERT_EQ(geometry.page_bytes(), 72 * kKiB);

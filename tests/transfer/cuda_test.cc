@@ -26,8 +26,9 @@ TEST_P(BesideCuda, EveryKindOfStreamOrdersATransfer) {
     for (Stream caller :
          {Stream(), Stream(cudaStreamLegacy), Stream(cudaStreamPerThread), stream()}) {
       Rig rig = Rig::Make(device(), caller, geometry, 24, {.path = path});
+      const Buffer filler = rig.device.Filler(0x22);
       const Hold hold(device(), caller, absl::Milliseconds(20));
-      rig.device.QueueFill(Sequence(0, 12, 2), 0x22, caller);
+      rig.device.QueueFill(Sequence(0, 12, 2), filler, caller);
       ASSERT_OK(rig.Backup(Sequence(0, 12), Sequence(11, 12, -1)).Wait(caller));
       ASSERT_OK(rig.Load(Sequence(0, 12), Sequence(12, 12)).Wait(caller));
       EXPECT_TRUE(rig.device.Matches());

@@ -41,8 +41,9 @@ TEST_P(Order, ALoadWaitsForTheLastUseOfItsDestination) {
     rig.host.Fill(all, 0xBB);
     const OwnedStream writer = Must(device().CreateStream());
     const std::vector<PageId> pages = Must(rig.device_pool.Allocate(8, writer));
+    const Buffer filler = rig.device.Filler(0xAA);
     const Hold hold(device(), writer, absl::Milliseconds(50));
-    rig.device.QueueFill(all, 0xAA, writer);
+    rig.device.QueueFill(all, filler, writer);
     ASSERT_OK(rig.device_pool.Free(pages, writer));
     EXPECT_EQ(Must(rig.device_pool.Allocate(8, stream())), pages);
     ASSERT_OK(rig.Load(all, all).Await());
@@ -157,9 +158,11 @@ void RunLoopWithoutHostWaits(const Device& device, CopyPath path, const KvGeomet
   Rig rig = Rig::Make(device, stream, geometry, 4, {.staging_bytes = staging_bytes, .path = path});
   const int64_t plane_bytes = rig.device_pool.bytes() / std::ssize(geometry.planes());
   const Buffer read = Must(device.AllocatePinned(rig.device_pool.bytes()));
-  rig.device.QueueFill({0, 2}, 0x11, stream);
+  const Buffer written = rig.device.Filler(0x11);
+  const Buffer overwritten = rig.device.Filler(0x22);
+  rig.device.QueueFill({0, 2}, written, stream);
   ASSERT_OK(rig.Backup(Sequence(0, 4), Sequence(3, 4, -1)).Wait(stream));
-  rig.device.QueueFill(Sequence(0, 4), 0x22, stream);
+  rig.device.QueueFill(Sequence(0, 4), overwritten, stream);
   const Transfer load = rig.Load(Sequence(0, 4), Sequence(0, 4));
   for (int plane = 0; plane < std::ssize(geometry.planes()); ++plane) {
     ASSERT_OK(load.WaitLayer(geometry.planes()[plane].layer, stream));

@@ -65,14 +65,18 @@ void Mirror::Fill(const Indices& pages, uint8_t value) {
     Upload(pool_.device(), begin_, bytes_.data(), std::ssize(bytes_), stream_);
 }
 
-void Mirror::QueueFill(const Indices& pages, uint8_t value, Stream stream) {
-  const int64_t bytes = pool_.geometry().planes()[0].page_bytes;
-  std::byte* source = fills_.emplace_back(Must(pool_.device().AllocatePinned(bytes))).data();
-  std::memset(source, value, bytes);
+Buffer Mirror::Filler(uint8_t value) const {
+  Buffer filler = Must(pool_.device().AllocatePinned(pool_.geometry().planes()[0].page_bytes));
+  std::memset(filler.data(), value, filler.size());
+  return filler;
+}
+
+void Mirror::QueueFill(const Indices& pages, const Buffer& filler, Stream stream) {
   for (int plane = 0; plane < std::ssize(pool_.planes()); ++plane) {
     for (int64_t page : pages) {
-      std::memset(At(plane, page, 0), value, bytes);
-      Must(pool_.device().Copy(pool_.planes()[plane].At(page), source, bytes, stream));
+      std::memcpy(At(plane, page, 0), filler.data(), filler.size());
+      Must(pool_.device().Copy(pool_.planes()[plane].At(page), filler.data(), filler.size(),
+                               stream));
     }
   }
 }

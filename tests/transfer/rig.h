@@ -29,8 +29,9 @@ class Mirror {
 
   // Sets the pages, here and in the pool, and waits for that.
   void Fill(const Indices& pages, uint8_t value);
-  // Queues that on `stream` instead.
-  void QueueFill(const Indices& pages, uint8_t value, Stream stream);
+  // Queues that on `stream` instead. Pinning memory may wait, so the bytes are made beforehand.
+  Buffer Filler(uint8_t value) const;
+  void QueueFill(const Indices& pages, const Buffer& filler, Stream stream);
   // The reference for a transfer: plain copies, row by row, of one mirror to another.
   void CopyFrom(const Mirror& source, const Indices& from, const Indices& to, IndexUnit unit,
                 LayerRange layers = {0, KvGeometry::kMaxPlanes});
@@ -48,7 +49,6 @@ class Mirror {
   const Stream stream_;
   std::byte* begin_;
   Bytes bytes_;
-  std::vector<Buffer> fills_;
 };
 
 // Two pools, an engine and their mirrors. Its transfers also update the mirrors.

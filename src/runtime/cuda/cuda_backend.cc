@@ -85,7 +85,8 @@ class CudaBackend final : public Backend {
   bool IsOneAllocation(AddressRange range) override {
     CudaScope scope(context_);
     const std::optional<AddressRange> allocation = FindCudaRange(range.begin);
-    return allocation && range.end <= allocation->end;
+    const std::optional<AddressRange> mapping = FindCudaMapping(range.begin);
+    return allocation && range.end <= allocation->end && (!mapping || range.end <= mapping->end);
   }
 
   bool KernelsReach(const void* address) override {

@@ -32,6 +32,20 @@ const Driver& GetDriver() {
   return driver;
 }
 
+std::optional<AddressRange> QueryRange(const void* address, CUpointer_attribute begin_attribute,
+                                       CUpointer_attribute size_attribute) {
+  const auto pointer = reinterpret_cast<CUdeviceptr>(address);
+  CUdeviceptr begin = 0;
+  size_t size = 0;
+  if (GetDriver().get_attribute(&begin, begin_attribute, pointer) != CUDA_SUCCESS ||
+      GetDriver().get_attribute(&size, size_attribute, pointer) != CUDA_SUCCESS ||
+      pointer < begin || pointer - begin >= size) {
+    return std::nullopt;
+  }
+  return AddressRange{reinterpret_cast<std::byte*>(begin),
+                      reinterpret_cast<std::byte*>(begin + size)};
+}
+
 }  // namespace
 
 absl::Status CudaStatus(cudaError_t error, const char* call) {
@@ -74,17 +88,13 @@ CudaScope::~CudaScope() {
 }
 
 std::optional<AddressRange> FindCudaRange(const void* address) {
-  const auto pointer = reinterpret_cast<CUdeviceptr>(address);
-  CUdeviceptr begin = 0;
-  size_t size = 0;
-  if (GetDriver().get_attribute(&begin, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, pointer) !=
-          CUDA_SUCCESS ||
-      GetDriver().get_attribute(&size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, pointer) != CUDA_SUCCESS ||
-      pointer < begin || pointer - begin >= size) {
-    return std::nullopt;
-  }
-  return AddressRange{reinterpret_cast<std::byte*>(begin),
-                      reinterpret_cast<std::byte*>(begin + size)};
+  return QueryRange(address, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                    CU_POINTER_ATTRIBUTE_RANGE_SIZE);
+}
+
+std::optional<AddressRange> FindCudaMapping(const void* address) {
+  return QueryRange(address, CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+                    CU_POINTER_ATTRIBUTE_MAPPING_SIZE);
 }
 
 }  // namespace kvtier::internal

@@ -36,5 +36,7 @@ class CudaScope {
 
 // The allocation or registration that holds `address`. Needs a CudaScope.
 std::optional<AddressRange> FindCudaRange(const void* address);
+// The mapping that holds it, which is less where address space was reserved and mapped in parts.
+std::optional<AddressRange> FindCudaMapping(const void* address);
 
 }  // namespace kvtier::internal
