@@ -39,12 +39,35 @@ struct TierStats {
   int64_t evictions = 0;
 };
 
+// Counts are of pages, and all zero without a store.
+struct StorageStats {
+  // Now: against StorageOptions::max_queued_pages and max_prefetch_pages.
+  int64_t queued_pages = 0;
+  int64_t prefetch_pages = 0;
+
+  // Totals since the cache was created.
+  int64_t hit_tokens = 0;
+  // Pages that the store already had are not stored again, and are not counted.
+  int64_t stored_pages = 0;
+  // The queue was full, or the host lost them before their turn.
+  int64_t dropped_stores = 0;
+  // The store refused them, or did not answer.
+  int64_t failed_stores = 0;
+  int64_t fetched_pages = 0;
+  // The store listed them but did not deliver them.
+  int64_t failed_fetches = 0;
+  // Of each batch that was put or got.
+  LatencyHistogram store_latency;
+  LatencyHistogram fetch_latency;
+};
+
 struct CacheStats {
   // The sequences begun, and their prompts' tokens.
   int64_t requests = 0;
   int64_t input_tokens = 0;
   TierStats device;
   TierStats host;
+  StorageStats storage;
   // Pages that were not backed up because every host page was held or the transfer was refused.
   int64_t dropped_backups = 0;
   // From the call that queued a transfer to its end.

@@ -12,6 +12,8 @@
 #include "kvtier/host_pool.h"
 #include "kvtier/page_hasher.h"
 #include "kvtier/page_index.h"
+#include "kvtier/page_store.h"
+#include "kvtier/prefetch.h"
 #include "kvtier/sequence.h"
 #include "kvtier/step.h"
 #include "kvtier/transfer_engine.h"
@@ -29,6 +31,24 @@ enum class BackupPolicy {
   kSelective,     // when a second request uses it on the device
 };
 
+// The tier below the host. Pages go to it in the background once they have been backed up, and
+// come back through StartPrefetch. A store that is slow, full or down costs only misses.
+struct StorageOptions {
+  // None by default. It needs a kPageMajor host pool, and may serve several caches. It is called
+  // on the cache's own threads, and must not call the cache or own one of its handles.
+  std::shared_ptr<PageStore> store{};
+  // How many pages may wait to be stored; more are dropped. Waiting holds no page. 0 stands for
+  // twice the host pool's pages.
+  int64_t max_queued_pages = 0;
+  // How many fetched host pages all untaken prefetches may hold; a fetch ends early at this quota.
+  // 0 stands for half the host pool.
+  int64_t max_prefetch_pages = 0;
+  // For each call to the store. At most an hour.
+  absl::Duration timeout = absl::Seconds(10);
+  // How many requests are fetched at a time, up to 64.
+  int fetch_threads = 2;
+};
+
 struct KvCacheOptions {
   ModelIdentity identity{};
   BackupPolicy backup = BackupPolicy::kWriteThrough;
@@ -38,17 +58,22 @@ struct KvCacheOptions {
   TransferOptions transfer{};
   // How many events the feed keeps for TakeEvents, up to 2^24. 0 turns it off.
   int64_t max_events = 0;
+  StorageOptions storage{};
 };
 
 // A prefix cache over a device pool and a host pool: tokens in, page tables out.
 //
 // Answers depend only on the calls made, never on how far a transfer has got, so ranks that make
-// the same calls stay alike. Calls queue work and return; only Drain waits for it. Bad input
-// changes nothing. Once a transfer has ended with an error, the device counts as failed: calls
-// that would find or compute pages return that error, and handles can still be dropped.
+// the same calls stay alike. With a store that still holds for the device, but what the host has
+// depends on timing: ranks must then agree on each hit's length and on whether Suspend succeeded.
+//
+// Calls queue work and return; only Drain and Prefetch::Take wait for it. Bad input changes
+// nothing. Once a transfer has ended with an error, the device counts as failed: calls that would
+// find or compute pages return that error, and handles can still be dropped.
 //
 // Copies share the cache. Thread-safe. When the last copy and the last of its handles are dropped,
-// the cache waits for its transfers and returns its pages to the pools.
+// the cache waits for its transfers, gives its queued stores one more timeout, and returns its
+// pages to the pools.
 class KvCache {
  public:
   // The cache takes pages from the pools' allocators as it needs them. Each pool may have at most
@@ -60,11 +85,16 @@ class KvCache {
   // compute. Copies `tokens`, of which there are from 1 to 2^30.
   absl::StatusOr<Prefix> Match(absl::Span<const Token> tokens,
                                const RequestScope& scope = {}) const;
-  // What Match would find, with no side effects.
+  // What Match would find, with no side effects. Neither asks storage.
   absl::StatusOr<Hit> Lookup(absl::Span<const Token> tokens, const RequestScope& scope = {}) const;
   // Like Match, but up to the last token: keeps what is cached now of a system prompt, say, in the
   // tiers that have it, for as long as the result lives.
   absl::StatusOr<Prefix> Pin(absl::Span<const Token> tokens, const RequestScope& scope = {}) const;
+
+  // In place of Match, when the request is queued: fetches in the background what storage has
+  // beyond the pages in memory. Without a store it is done at once.
+  absl::StatusOr<Prefetch> StartPrefetch(absl::Span<const Token> tokens,
+                                         const RequestScope& scope = {}) const;
 
   // Starts the request. It takes no page yet. FailedPrecondition if the weights version has changed
   // since the match.
@@ -81,9 +111,11 @@ class KvCache {
   // From now on, matches find only pages computed under `version`. Clears both tiers. Sequences
   // that have begun keep their pages and may go on, but nothing more of theirs is cached.
   absl::Status SetWeightsVersion(const std::string& version) const;
-  // Removes the tier's pages, without backing them up, except those that a handle holds.
+  // Removes the tier's pages, without backing them up, except those that a handle holds or that are
+  // being stored.
   absl::Status Clear(Tier tier) const;
-  // Blocks until the transfers queued so far have ended, or returns DeadlineExceeded.
+  // Blocks until the transfers, stores and fetches queued so far have ended, or returns
+  // DeadlineExceeded.
   absl::Status Drain(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   CacheStats stats() const;

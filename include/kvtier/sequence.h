@@ -19,8 +19,10 @@ class SequenceState;
 struct Hit {
   int64_t device_tokens = 0;
   int64_t host_tokens = 0;
+  // Those that its prefetch brought to the host.
+  int64_t storage_tokens = 0;
 
-  int64_t tokens() const { return device_tokens + host_tokens; }
+  int64_t tokens() const { return device_tokens + host_tokens + storage_tokens; }
   bool operator==(const Hit&) const = default;
 };
 

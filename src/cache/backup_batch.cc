@@ -110,6 +110,7 @@ absl::Status BackupBatch::Queue() {
   cache_.device.allocator().NoteUse(sources_, end);
   host.allocator().NoteUse(pages, end);
   host.Fill(entries_, pages, host.AddWrite({end, std::nullopt}));
+  if (cache_.storage) cache_.storage->Store(entries_, end);
   if (parking_ != nullptr) {
     parking_->parked.assign(pages.begin() + std::ssize(entries_), pages.end());
     parking_->parked_write = end;

@@ -8,6 +8,7 @@
 #include "cache/cache_tier.h"
 #include "cache/event_feed.h"
 #include "cache/shared_pages.h"
+#include "cache/storage_tier.h"
 #include "cache/transfer_monitor.h"
 #include "core/access.h"
 #include "kvtier/cache_ops.h"
@@ -68,6 +69,9 @@ struct CacheState {
   int64_t input_tokens = 0;
   Hit hits;
   int64_t dropped_backups = 0;
+
+  // Null without a store. Last, so that its threads end before the rest is destroyed.
+  std::unique_ptr<StorageTier> storage;
 };
 
 inline EventPtr EndOf(const Transfer& transfer) {

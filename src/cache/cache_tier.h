@@ -32,6 +32,7 @@ class CacheTier {
  public:
   // Names a write in an entry's note. After the numbers wrap, a reader at worst waits needlessly.
   using WriteId = uint32_t;
+  static constexpr WriteId kNoWrite = 0;
 
   // `feed` must outlive the tier.
   CacheTier(Tier name, Pool pool, EntryTable table, EventFeed& feed);
@@ -52,7 +53,7 @@ class CacheTier {
   void Insert(Chain& chain, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
               WriteId write);
   // The same for entries whose pages and write come with Fill.
-  void Reserve(Chain& chain, absl::Span<const PageKey> keys) { Insert(chain, keys, {}, 0); }
+  void Reserve(Chain& chain, absl::Span<const PageKey> keys) { Insert(chain, keys, {}, kNoWrite); }
   void Fill(absl::Span<const EntryId> reserved, absl::Span<const PageId> pages, WriteId write);
   // Cuts it to at most `size` entries.
   void Shrink(Chain& chain, int64_t size);

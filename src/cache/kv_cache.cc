@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "cache/cache_state.h"
+#include "cache/prefetch_state.h"
 #include "cache/sequence_state.h"
 #include "cache/step_state.h"
 #include "core/status.h"
@@ -83,11 +85,25 @@ absl::StatusOr<KvCache> KvCache::Create(const DevicePool& device_pool, const Hos
   KVTIER_ASSIGN_OR_RETURN(
       OwnedStream load_gate,
       backend.CreateStream(internal::StreamPriority::kNormal, "kvtier load gate"));
-  return KvCache(std::make_shared<CacheState>(
+  auto state = std::make_shared<CacheState>(
       CacheState::Parts{std::move(engine), std::move(ops), std::move(backup_gate),
                         std::move(load_gate), hasher, std::move(device_table),
                         std::move(host_table)},
-      options));
+      options);
+  if (options.storage.store) {
+    KVTIER_ASSIGN_OR_RETURN(state->storage, internal::StorageTier::Create(*state, options.storage));
+  }
+  return KvCache(std::move(state));
+}
+
+absl::StatusOr<Prefetch> KvCache::StartPrefetch(absl::Span<const Token> tokens,
+                                                const RequestScope& scope) const {
+  std::vector<PageKey> keys;
+  KVTIER_ASSIGN_OR_RETURN(const std::unique_lock lock, HashThenLock(*impl_, tokens, scope, keys));
+  auto request = std::make_shared<SequenceState>(impl_, scope);
+  request->tokens.assign(tokens.begin(), tokens.end());
+  request->keys = std::move(keys);
+  return Access::Make<Prefetch>(std::make_shared<internal::PrefetchState>(std::move(request)));
 }
 
 absl::StatusOr<Prefix> KvCache::Match(absl::Span<const Token> tokens,
@@ -173,7 +189,16 @@ absl::Status KvCache::Clear(Tier tier) const {
   return InvalidArgument("tier is ", static_cast<int>(tier), "; it must be kDevice or kHost");
 }
 
-absl::Status KvCache::Drain(absl::Duration timeout) const { return impl_->monitor->Drain(timeout); }
+absl::Status KvCache::Drain(absl::Duration timeout) const {
+  const absl::Time start = absl::Now();
+  if (impl_->storage) {
+    std::unique_lock lock(impl_->mutex);
+    if (!impl_->storage->Drain(lock, timeout)) {
+      return absl::DeadlineExceededError("stores or fetches are still running");
+    }
+  }
+  return impl_->monitor->Drain(timeout - (absl::Now() - start));
+}
 
 CacheStats KvCache::stats() const {
   CacheStats stats;
@@ -187,6 +212,8 @@ CacheStats KvCache::stats() const {
   stats.device.hit_tokens = impl_->hits.device_tokens;
   stats.host = impl_->host.stats();
   stats.host.hit_tokens = impl_->hits.host_tokens;
+  if (impl_->storage) stats.storage = impl_->storage->stats();
+  stats.storage.hit_tokens = impl_->hits.storage_tokens;
   stats.dropped_backups = impl_->dropped_backups;
   return stats;
 }

@@ -29,6 +29,7 @@ SequenceState::~SequenceState() {
     cache->sequences.erase(*place_);
     cache->device.table().Use(device);
     cache->host.table().Use(host);
+    if (cache->storage) cache->storage->Refresh(host);
   }
   DropPages(0);
   cache->host.Shrink(host, 0);
@@ -51,11 +52,14 @@ void SequenceState::CutMatch(int64_t max_pages) {
   cache->host.Shrink(host, max_pages);
   computed = std::max(device.size(), host.size()) * cache->page_size;
   hit.device_tokens = device.size() * cache->page_size;
-  hit.host_tokens = computed - hit.device_tokens;
+  const int64_t fetched = std::min<int64_t>(fetched_end, std::ssize(host)) -
+                          std::max<int64_t>(fetched_begin, std::ssize(device));
+  hit.storage_tokens = std::max<int64_t>(0, fetched) * cache->page_size;
+  hit.host_tokens = computed - hit.device_tokens - hit.storage_tokens;
 }
 
 void SequenceState::Begin() {
-  CutMatch((std::ssize(tokens) - 1) / cache->page_size);
+  CutMatch(matchable_pages());
   pages = cache->device.PagesOf(device);
   reused_pages_ = full_pages();
   place_ = cache->sequences.insert(cache->sequences.end(), this);
@@ -63,6 +67,7 @@ void SequenceState::Begin() {
   cache->input_tokens += std::ssize(tokens);
   cache->hits.device_tokens += hit.device_tokens;
   cache->hits.host_tokens += hit.host_tokens;
+  cache->hits.storage_tokens += hit.storage_tokens;
 }
 
 absl::Status SequenceState::CheckNotInStep() const {

@@ -30,6 +30,8 @@ class SequenceState {
   SequenceState& operator=(const SequenceState&) = delete;
 
   int64_t full_pages() const { return computed / cache->page_size; }
+  // The pages that can be hits and leave a token to compute.
+  int64_t matchable_pages() const { return (std::ssize(tokens) - 1) / cache->page_size; }
   bool resident() const { return std::ssize(pages) >= cache->PagesFor(computed); }
   bool IsPrivate(int64_t page) const;
 
@@ -62,6 +64,9 @@ class SequenceState {
   std::vector<PageKey> keys;
   int64_t computed = 0;
   Hit hit;
+  // The range of its pages that a prefetch brought from storage.
+  int64_t fetched_begin = 0;
+  int64_t fetched_end = 0;
 
   std::vector<PageId> pages;
   Chain device;

@@ -1,28 +1,13 @@
 #include "cache/transfer_monitor.h"
 
-#include <algorithm>
-#include <bit>
-
 #include "absl/time/clock.h"
+#include "cache/timing.h"
 #include "core/access.h"
 #include "core/log.h"
 #include "core/status.h"
 #include "transfer/transfer_state.h"
 
 namespace kvtier::internal {
-namespace {
-
-// Far beyond any wait, and still within what a condition variable can add to the time.
-constexpr absl::Duration kLongestWait = absl::Hours(24 * 365 * 100);
-
-void Count(absl::Duration time, LatencyHistogram& histogram) {
-  time = std::max(time, absl::ZeroDuration());
-  const int bucket = std::bit_width(static_cast<uint64_t>(absl::ToInt64Microseconds(time)));
-  ++histogram.counts[std::min(bucket, LatencyHistogram::kBuckets - 1)];
-  histogram.sum += time;
-}
-
-}  // namespace
 
 void TransferMonitor::Watch(const Transfer& transfer, Direction direction, absl::Time queued) {
   Lane& lane = lanes_[static_cast<int>(direction)];
@@ -34,7 +19,7 @@ void TransferMonitor::Watch(const Transfer& transfer, Direction direction, absl:
       [self = shared_from_this(), &lane, queued](const absl::Status& end) {
         if (!end.ok()) self->Fail(end);
         const std::lock_guard lock(self->mutex_);
-        Count(absl::Now() - queued, lane.ended);
+        CountLatency(absl::Now() - queued, lane.ended);
         self->on_end_.notify_all();
       });
 }
@@ -45,10 +30,8 @@ absl::Status TransferMonitor::Drain(absl::Duration timeout) {
   const auto ended = [&] {
     return lanes_[0].ended.count() >= queued[0] && lanes_[1].ended.count() >= queued[1];
   };
-  const absl::Duration wait = std::clamp(timeout, absl::ZeroDuration(), kLongestWait);
-  if (on_end_.wait_for(lock, absl::ToChronoNanoseconds(wait), ended)) return status_;
-  return absl::DeadlineExceededError(
-      absl::StrCat("transfers are still running after ", absl::FormatDuration(timeout)));
+  if (WaitFor(on_end_, lock, timeout, ended)) return status_;
+  return absl::DeadlineExceededError("transfers are still running");
 }
 
 absl::Status TransferMonitor::status() const {

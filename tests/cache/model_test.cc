@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "cache/scripted_store.h"
 #include "cache/stand_in.h"
 #include "kvtier/log.h"
 #include "support/faulty_device.h"
@@ -21,6 +22,16 @@ thread_local std::mt19937* fault_dice = nullptr;
 
 absl::Status SometimesFail(const CallInfo& /*call*/) {
   return fault_dice != nullptr && (*fault_dice)() % 40 == 0 ? InjectedError() : absl::OkStatus();
+}
+
+// Fails one in a few reads and writes.
+std::shared_ptr<PageStore> FlakyStore(int seed) {
+  const auto store = std::make_shared<ScriptedStore>();
+  const auto calls = std::make_shared<std::atomic<int>>(seed);
+  store->before_get = store->before_put = [calls](std::string_view /*key*/) {
+    return ++*calls % 11 == 0 ? absl::UnavailableError("flaky") : absl::OkStatus();
+  };
+  return store;
 }
 
 // What the users of one cache share.
@@ -112,7 +123,17 @@ class User {
     const std::string salt = Below(4) == 0 ? "b" : "a";
     const std::shared_lock lock(world_.weights_mutex);
     engine_.set_weights(world_.weights);
-    Prefix prefix = Must(world_.cache.Match(tokens, {.salt = salt}));
+    Prefix prefix;
+    if (Below(3) == 0) {
+      prefix = Must(world_.cache.Match(tokens, {.salt = salt}));
+    } else {
+      const Prefetch prefetch = Must(world_.cache.StartPrefetch(tokens, {.salt = salt}));
+      // Never taken: it is dropped at any stage.
+      aborted_ = Must(world_.cache.StartPrefetch(RandomText(12), {.salt = salt}));
+      const absl::Duration waits[] = {absl::ZeroDuration(), absl::Microseconds(100),
+                                      absl::InfiniteDuration()};
+      prefix = Must(prefetch.Take(waits[Below(3)]));
+    }
     if (Below(4) == 0) Must(prefix.Truncate(Below(14)));
     request = engine_.Begin(std::move(prefix), tokens, salt);
   }
@@ -166,6 +187,7 @@ class User {
   std::array<OwnedStream, 2> streams_;
   std::vector<Request> requests_;
   Prefix pin_;
+  Prefetch aborted_;
   std::vector<std::string> log_;
 };
 
@@ -193,10 +215,13 @@ KVTIER_TEST_ON_EACH_DEVICE(CacheModel);
 TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithThreadsAndFailures) {
   int failures = 0;
   int64_t host_hits = 0;
-  for (int seed = 0; seed < (is_seeded() ? 24 : 6) && !HasFailure(); ++seed) {
+  int64_t storage_hits = 0;
+  for (int seed = 0; seed < (is_seeded() ? 15 : 6) && !HasFailure(); ++seed) {
     const int users = seed % 7 == 0 ? 1 : 3;
     const FaultyDevice faulty(DeviceFor(seed));
-    World world(MakeCache(faulty.device(), SpecFor(seed, users)));
+    CacheSpec spec = SpecFor(seed, users);
+    if (seed % 5 < 3) spec.storage.store = FlakyStore(seed);
+    World world(MakeCache(faulty.device(), spec));
     faulty.SetHook(SometimesFail);
     const auto play = [&](int index) {
       User user(world, seed * 10 + index);
@@ -213,11 +238,14 @@ TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithThreadsAndFailures) {
     }
     ASSERT_OK(world.cache.Drain(absl::Seconds(60)));
     EXPECT_TRUE(AllPagesComeBack(world.cache)) << "seed " << seed;
+    EXPECT_EQ(world.cache.stats().storage.prefetch_pages, 0);
+    storage_hits += world.cache.stats().storage.hit_tokens;
     failures += world.injected_failures;
     host_hits += world.cache.stats().host.hit_tokens;
   }
   EXPECT_GT(failures, 20);
   EXPECT_GT(host_hits, 20);
+  EXPECT_GT(storage_hits, 20);
 }
 
 TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) {

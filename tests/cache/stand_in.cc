@@ -36,7 +36,8 @@ KvCache MakeCache(const Device& device, const CacheSpec& spec) {
                                .backup = spec.backup,
                                .eviction = spec.eviction,
                                .transfer = {.staging_bytes = 64 * kKiB},
-                               .max_events = spec.max_events}));
+                               .max_events = spec.max_events,
+                               .storage = spec.storage}));
 }
 
 void Request::Append(const Tokens& more) {
@@ -78,6 +79,11 @@ Request StandIn::Begin(Prefix prefix, const Tokens& tokens, const std::string& s
   Request request = {Must(cache_.Begin(std::move(prefix))), tokens, salt, {}};
   Compute(request, 0, request.sequence.cached_tokens());
   return request;
+}
+
+Request StandIn::Fetch(const Tokens& tokens, const RequestScope& scope) const {
+  const Prefetch prefetch = Must(cache_.StartPrefetch(tokens, scope));
+  return Begin(Must(prefetch.Take(absl::InfiniteDuration())), tokens, scope.salt);
 }
 
 absl::StatusOr<Step> StandIn::Prepare(const std::vector<Row>& batch, Stream stream) const {

@@ -23,6 +23,7 @@ struct CacheSpec {
   EvictionPolicy eviction = EvictionPolicy::kLru;
   int64_t max_events = 0;
   ModelIdentity identity{};
+  StorageOptions storage{};
 };
 
 // Two layers of K and V, and a side plane in the second, each with 8 bytes for a token.
@@ -59,6 +60,8 @@ class StandIn {
 
   Request Begin(const Tokens& tokens, const RequestScope& scope = {}) const;
   Request Begin(Prefix prefix, const Tokens& tokens, const std::string& salt = "") const;
+  // Begins with all that storage has.
+  Request Fetch(const Tokens& tokens, const RequestScope& scope = {}) const;
   absl::StatusOr<Step> Prepare(const std::vector<Row>& batch, Stream stream) const;
   void Forward(const Step& step, const std::vector<Row>& batch, Stream stream);
   // Prepare, Forward and Commit.

@@ -58,6 +58,9 @@ Sequence Prefill(const KvCache& cache, const Tokens& tokens) {
 }
 
 TEST(ConversationTrace, LruGivesTheSimulatorsHitsInEachTier) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "too slow under a sanitizer";
+#endif
   const std::vector<TracedRequest> trace = ReadTrace();
   if (trace.empty()) GTEST_SKIP() << "set KVTIER_TRACE to Mooncake's conversation_trace.jsonl";
   const KvCache cache = MakeTinyCache(kBlockTokens, 500, 10000, EvictionPolicy::kLru);

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "kvtier/sequence.h"
+
+namespace kvtier {
+
+namespace internal {
+class PrefetchState;
+}
+
+// A queued request whose pages are being fetched from storage into host pages, which it holds.
+// Dropping it stops the fetch without blocking; what has come stays cached. It keeps its cache
+// alive. Move-only; `Prefetch()` and a moved-from one are empty. Thread-safe.
+class Prefetch {
+ public:
+  Prefetch() = default;
+  Prefetch(Prefetch&&) = default;
+  Prefetch& operator=(Prefetch&&) = default;
+
+  // Whether Take would not have to wait.
+  bool done() const;
+
+  // Waits up to `timeout` for the fetch, stops it, and matches the request as KvCache::Match does.
+  // So a zero timeout takes what has arrived, and an infinite one all that can be had. A page that
+  // storage fails to deliver only ends the hit. FailedPrecondition on a second call.
+  absl::StatusOr<Prefix> Take(absl::Duration timeout) const;
+
+ private:
+  friend struct internal::Access;
+  explicit Prefetch(std::shared_ptr<internal::PrefetchState> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<internal::PrefetchState> impl_;
+};
+
+}  // namespace kvtier

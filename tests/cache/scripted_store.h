@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "kvtier/page_store.h"
+
+namespace kvtier::test {
+
+// A store in memory whose reads and writes a test can watch, hold up or fail.
+class ScriptedStore : public PageStore {
+ public:
+  // Each runs before a page is read or written, and may fail that or throw. Set them while the
+  // store is idle. A read that fails leaves 0xEE in its page.
+  std::function<absl::Status(std::string_view key)> before_get;
+  std::function<absl::Status(std::string_view key)> before_put;
+
+  int64_t size() const {
+    const std::lock_guard lock(mutex_);
+    return std::ssize(pages_);
+  }
+
+ private:
+  void DoContains(absl::Span<const std::string_view> keys, absl::Time /*deadline*/,
+                  absl::Span<absl::Status> results) override {
+    const std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      results[i] = pages_.contains(keys[i]) ? absl::OkStatus() : absl::NotFoundError("absent");
+    }
+  }
+
+  void DoGet(absl::Span<const Read> reads, absl::Time /*deadline*/,
+             absl::Span<absl::Status> results) override {
+    for (size_t i = 0; i < reads.size(); ++i) {
+      std::fill(reads[i].page.begin(), reads[i].page.end(), std::byte{0xEE});
+      results[i] = before_get ? before_get(reads[i].key) : absl::OkStatus();
+      const std::lock_guard lock(mutex_);
+      const auto found = pages_.find(reads[i].key);
+      if (found == pages_.end()) results[i] = absl::NotFoundError("absent");
+      if (results[i].ok())
+        std::copy(found->second.begin(), found->second.end(), reads[i].page.begin());
+    }
+  }
+
+  void DoPut(absl::Span<const Write> writes, absl::Time /*deadline*/,
+             absl::Span<absl::Status> results) override {
+    for (size_t i = 0; i < writes.size(); ++i) {
+      results[i] = before_put ? before_put(writes[i].key) : absl::OkStatus();
+      if (!results[i].ok()) continue;
+      const std::lock_guard lock(mutex_);
+      pages_[std::string(writes[i].key)].assign(writes[i].page.begin(), writes[i].page.end());
+    }
+  }
+
+  void DoErase(absl::Span<const std::string_view> keys, absl::Time /*deadline*/,
+               absl::Span<absl::Status> results) override {
+    const std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      pages_.erase(std::string(keys[i]));
+      results[i] = absl::OkStatus();
+    }
+  }
+
+  mutable std::mutex mutex_;
+  std::map<std::string, std::vector<std::byte>, std::less<>> pages_;
+};
+
+}  // namespace kvtier::test
