@@ -22,7 +22,7 @@ class FullCache {
  public:
   // `fills` is how many times over the requests fill the host.
   FullCache(int64_t host_pages, double fills) : cache_(Create(host_pages)) {
-    for (double pages = 0; pages < host_pages * fills;) {
+    for (int64_t pages = 0; pages < host_pages * fills;) {
       const std::vector<Token> tokens = NewTokens(512 + random_() % (32'768 - 511));
       Serve(tokens);
       pages += tokens.size() / kPageSize;

@@ -19,6 +19,7 @@ struct PageKey {
   std::string ToHex() const;
 
   bool operator==(const PageKey&) const = default;
+  // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the implicit comparison with 0.
   auto operator<=>(const PageKey&) const = default;
 
   template <typename State>
