@@ -43,7 +43,10 @@ absl::Status Engine::Enqueue(Request request) {
         pages, " pages (", FormatBytes(static_cast<double>(pages) * pool.geometry().page_bytes()),
         "), but the device pool has ", pool.pages(), "; raise --device-pages or --device-size");
   }
-  queued_.push_back({.request = std::move(request), .pages = pages});
+  Job& job = queued_.emplace_back(Job{.request = std::move(request), .pages = pages});
+  if (prefetches_) {
+    ASSIGN_OR_RETURN(job.prefetch, cache_.StartPrefetch(job.request.prompt()));
+  }
   return absl::OkStatus();
 }
 
@@ -63,7 +66,8 @@ absl::Status Engine::Admit() {
       break;
     Job& job = running_.emplace_back(std::move(queued_.front()));
     queued_.pop_front();
-    ASSIGN_OR_RETURN(Prefix found, cache_.Match(job.request.prompt()));
+    ASSIGN_OR_RETURN(Prefix found, prefetches_ ? job.prefetch.Take(absl::InfiniteDuration())
+                                               : cache_.Match(job.request.prompt()));
     ASSIGN_OR_RETURN(job.sequence, cache_.Begin(std::move(found)));
   }
   return absl::OkStatus();

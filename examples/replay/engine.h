@@ -19,19 +19,23 @@ struct EngineCounts {
 
 // A serving engine's scheduler, with continuous batching. A request is queued, then admitted in
 // order once it is sure to fit, then runs one step for its prompt and one for each further token.
+// If the engine `prefetches`, a request asks storage when it is queued, and waits for all that
+// storage has when it is admitted.
 class Engine {
  public:
   // `workload`, `model` and `stream` must outlive the engine.
-  Engine(KvCache cache, Workload& workload, StandInModel& model, Stream stream, int64_t concurrency)
+  Engine(KvCache cache, Workload& workload, StandInModel& model, Stream stream, int64_t concurrency,
+         bool prefetches)
       : cache_(std::move(cache)),
         workload_(workload),
         model_(model),
         stream_(stream),
-        concurrency_(concurrency) {}
+        concurrency_(concurrency),
+        prefetches_(prefetches) {}
 
   // Queues one step. False once every request has finished.
   absl::StatusOr<bool> Advance();
-  // Blocks until the model's work and the transfers have ended.
+  // Blocks until the model's work and the cache's have ended.
   absl::Status Drain() const;
 
   const EngineCounts& counts() const { return counts_; }
@@ -41,6 +45,7 @@ class Engine {
     Request request;
     // The device pages that it has at its longest.
     int64_t pages = 0;
+    Prefetch prefetch;
     Sequence sequence;
     // Tokens that have been through the model, and the model's hash of them.
     int64_t position = 0;
@@ -62,6 +67,7 @@ class Engine {
   StandInModel& model_;
   Stream stream_;
   int64_t concurrency_;
+  bool prefetches_;
 
   bool workload_ended_ = false;
   std::deque<Job> queued_;

@@ -151,6 +151,12 @@ void DeclareFlags(CLI::App& app, Flags& flags, Options& options) {
       "--backup", "NAME", options.backup, backup,
       absl::StrCat("write-through, write-back or selective (default: ", NameOf(options.backup),
                    ")"));
+  CLI::Option* store =
+      app.add_option("--store", options.stores,
+                     "A storage tier: file:///DIR?size=20GiB or redis://HOST:PORT. Repeat it to "
+                     "stack stores, nearest first")
+          ->type_name("URL")
+          ->allow_extra_args(false);
   CLI::Option* corrupt =
       flags.Add("--corrupt", "N:BYTE", options.corruption, ParseCorruption,
                 "Test the check: flip that byte of the host pool once N requests have ended");
@@ -163,7 +169,7 @@ void DeclareFlags(CLI::App& app, Flags& flags, Options& options) {
                                  "Move no bytes; print hit ratios for these host sizes, in pages "
                                  "or with units");
   sweep->allow_extra_args()->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  sweep->excludes(timeline)->excludes(corrupt)->excludes(backup_flag);
+  sweep->excludes(timeline)->excludes(corrupt)->excludes(backup_flag)->excludes(store);
   flags.Add("--plot", "FILE.svg", options.plot, ParseText, "Draw the sweep's curves")->needs(sweep);
 }
 

@@ -30,6 +30,8 @@ struct Options {
   PoolSize host_size;
   std::optional<EvictionPolicy> eviction;
   BackupPolicy backup = KvCacheOptions().backup;
+  // URLs, nearest first.
+  std::vector<std::string> stores;
   int64_t concurrency = 8;
   std::optional<Corruption> corruption;
 

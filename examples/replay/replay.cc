@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "kvtier/stores.h"
 #include "replay/errors.h"
 #include "replay/progress.h"
 #include "replay/stand_in_model.h"
@@ -41,6 +42,16 @@ absl::StatusOr<KvCache> CreateCache(const Options& options, const Device& device
   ASSIGN_OR_RETURN(const HostPool host_pool,
                    At("the host pool", HostPool::Create(device_pool, host)));
   return KvCache::Create(device_pool, host_pool, cache_options);
+}
+
+// Null if there are no URLs.
+absl::StatusOr<std::shared_ptr<PageStore>> OpenStores(const std::vector<std::string>& urls) {
+  std::vector<std::shared_ptr<PageStore>> stores;
+  for (const std::string& url : urls) {
+    ASSIGN_OR_RETURN(stores.emplace_back(), At("--store", OpenStore(url)));
+  }
+  if (stores.size() > 1) return At("--store", StackStores(std::move(stores)));
+  return stores.empty() ? nullptr : stores.front();
 }
 
 // Where a Corruption's byte is.
@@ -93,6 +104,7 @@ absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& ge
       .identity = {.model = options.model, .ranks = static_cast<int>(options.ranks)},
       .backup = options.backup};
   cache_options.eviction = options.eviction.value_or(cache_options.eviction);
+  ASSIGN_OR_RETURN(cache_options.storage.store, OpenStores(options.stores));
   ReplayResult result{.workload = workload->name(),
                       .device = device.name(),
                       .device_description = device.description(),
@@ -117,7 +129,8 @@ absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& ge
                      CreateCache(options, device, geometry, device_pages, cache_options));
     ASSIGN_OR_RETURN(StandInModel model,
                      StandInModel::Create(cache.device_pool(), stream, timeline.get()));
-    Engine engine(cache, *workload, model, stream, options.concurrency);
+    Engine engine(cache, *workload, model, stream, options.concurrency,
+                  /*prefetches=*/!options.stores.empty());
 
     const auto start = std::chrono::steady_clock::now();
     RETURN_IF_ERROR(Play(options, cache, *workload, engine, timeline.get()));

@@ -25,7 +25,9 @@ struct ReplayResult {
   // On a GPU only.
   std::optional<LinkCeiling> ceiling;
 
-  int64_t hit_tokens() const { return cache.device.hit_tokens + cache.host.hit_tokens; }
+  int64_t hit_tokens() const {
+    return cache.device.hit_tokens + cache.host.hit_tokens + cache.storage.hit_tokens;
+  }
 };
 
 // Sets up the device, the pools and the cache, and plays the whole workload through them.

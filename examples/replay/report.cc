@@ -87,9 +87,15 @@ std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
       .Real("hit_ratio", static_cast<double>(result.hit_tokens()) / cache.input_tokens)
       .Whole("device_hit_tokens", cache.device.hit_tokens)
       .Whole("host_hit_tokens", cache.host.hit_tokens)
+      .Whole("storage_hit_tokens", cache.storage.hit_tokens)
       .Whole("device_evictions", cache.device.evictions)
       .Whole("host_evictions", cache.host.evictions)
       .Whole("dropped_backups", cache.dropped_backups)
+      .Whole("stored_pages", cache.storage.stored_pages)
+      .Whole("dropped_stores", cache.storage.dropped_stores)
+      .Whole("failed_stores", cache.storage.failed_stores)
+      .Whole("fetched_pages", cache.storage.fetched_pages)
+      .Whole("failed_fetches", cache.storage.failed_fetches)
       .Whole("verified_pages", result.checks.verified_pages)
       .Whole("mismatched_pages", result.checks.mismatched_pages);
   for (const Lane& lane : Lanes(result)) json.Raw(lane.name, LaneJson(lane));
@@ -144,9 +150,18 @@ std::string ReplaySummary(const Setup& setup, const ReplayResult& result) {
   share("  hits", result.hit_tokens());
   share("    on the device", cache.device.hit_tokens);
   share("    on the host", cache.host.hit_tokens);
+  const bool has_store = !setup.options.stores.empty();
+  if (has_store) share("    in storage", cache.storage.hit_tokens);
   share("  computed", cache.input_tokens - result.hit_tokens());
   absl::StrAppendFormat(&text, "%-22s%14s\n\n%s\n", "Output tokens",
                         FormatCount(result.engine.output_tokens), LinkTable(result));
+  if (const StorageStats& storage = cache.storage; has_store) {
+    absl::StrAppendFormat(&text,
+                          "Stored %s pages (%s dropped, %s failed) and fetched %s (%s failed).\n",
+                          FormatCount(storage.stored_pages), FormatCount(storage.dropped_stores),
+                          FormatCount(storage.failed_stores), FormatCount(storage.fetched_pages),
+                          FormatCount(storage.failed_fetches));
+  }
   absl::StrAppendFormat(
       &text, "Checked every byte of %s reused pages: %s mismatched. Dropped backups: %s.\n",
       FormatCount(result.checks.verified_pages), FormatCount(result.checks.mismatched_pages),
