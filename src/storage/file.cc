@@ -4,6 +4,11 @@
 
 namespace kvtier::internal {
 
+absl::Status DiskError(int error, absl::string_view action) {
+  const absl::Status status = absl::ErrnoToStatus(error, action);
+  return absl::IsResourceExhausted(status) ? status : absl::UnavailableError(status.message());
+}
+
 File::~File() {
   if (is_open()) close(fd_);
 }
@@ -18,7 +23,7 @@ absl::StatusOr<int64_t> File::Read(int64_t offset, absl::Span<std::byte> bytes) 
     const iovec rest{bytes.data() + done, bytes.size() - done};
     const ssize_t count = calls_->read(fd_, &rest, 1, offset + done);
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return absl::ErrnoToStatus(errno, "cannot read from the disk store");
+    if (count < 0) return DiskError(errno, "cannot read from the disk store");
     if (count == 0) break;
     done += count;
   }
@@ -30,8 +35,7 @@ absl::Status File::Write(int64_t offset, absl::Span<const std::byte> bytes) cons
     const iovec rest{const_cast<std::byte*>(bytes.data()), bytes.size()};
     const ssize_t count = calls_->write(fd_, &rest, 1, offset);
     if (count < 0 && errno == EINTR) continue;
-    if (count <= 0)
-      return absl::ErrnoToStatus(count < 0 ? errno : EIO, "cannot write to the disk store");
+    if (count <= 0) return DiskError(count < 0 ? errno : EIO, "cannot write to the disk store");
     bytes.remove_prefix(count);
     offset += count;
   }

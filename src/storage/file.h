@@ -21,6 +21,10 @@ constexpr int64_t RoundUpToBlock(int64_t bytes) {
   return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
 }
 
+// A failed system call as a store's callers see it: ResourceExhausted if room ran out, and
+// otherwise Unavailable, never a code that would blame their key or their input.
+absl::Status DiskError(int error, absl::string_view action);
+
 // The system calls that tests replace in order to make a disk slow, full or particular.
 struct FileCalls {
   std::function<ssize_t(int, const iovec*, int, off_t)> read = ::preadv;

@@ -61,7 +61,7 @@ absl::Status Allocate(const File& file, int64_t bytes) {
   if (result != 0 && (errno == EOPNOTSUPP || errno == ENOSYS)) result = ftruncate(file.fd(), bytes);
   if (result == 0) return absl::OkStatus();
   if (errno == EFBIG) return absl::ResourceExhaustedError("the file system has no files so large");
-  return absl::ErrnoToStatus(errno, "cannot claim space for the disk store");
+  return DiskError(errno, "cannot claim space for the disk store");
 }
 
 }  // namespace
@@ -86,7 +86,8 @@ Segment::Segment(const File& directory, std::string name, SegmentShape shape, Fi
 absl::StatusOr<std::unique_ptr<Segment>> Segment::Create(const File& directory, std::string name,
                                                          SegmentShape shape, bool direct_io) {
   File file = directory.OpenChild(name.c_str(), O_RDWR | O_CREAT | O_EXCL);
-  if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot create a file of the disk store");
+  if (!file.is_open() && errno == EEXIST) return absl::AlreadyExistsError(name);
+  if (!file.is_open()) return DiskError(errno, "cannot create a file of the disk store");
   absl::Status status = Allocate(file, shape.file_bytes());
   if (status.ok()) status = file.Write(0, EncodeShape(shape));
   if (!status.ok()) {

@@ -43,7 +43,8 @@ class Segment {
     RecordHeader header;
   };
 
-  // Claims the file's whole space. A failure leaves no file.
+  // Claims the file's whole space. A failure leaves no new file. AlreadyExists if the name is
+  // taken.
   static absl::StatusOr<std::unique_ptr<Segment>> Create(const File& directory, std::string name,
                                                          SegmentShape shape, bool direct_io);
 

@@ -144,7 +144,7 @@ absl::StatusOr<std::unique_ptr<Segment>> StoreDirectory::CreateSegment(SegmentSh
 
 absl::Status StoreDirectory::Delete(const std::string& name) {
   if (unlinkat(directory_.fd(), name.c_str(), 0) == 0 || errno == ENOENT) return absl::OkStatus();
-  return absl::ErrnoToStatus(errno, absl::StrCat("cannot delete ", name));
+  return DiskError(errno, absl::StrCat("cannot delete ", name));
 }
 
 }  // namespace kvtier::internal

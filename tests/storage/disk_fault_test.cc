@@ -239,9 +239,44 @@ TEST_F(DiskFaults, FailedWritesSpareTheRestAndLeakNoCell) {
     return pwritev(fd, parts, count, offset);
   }});
   const Keys keys = MakeKeys(20);
-  EXPECT_EQ(Put(store_, keys, kPage), "++F+?" + All('+', 15));
+  EXPECT_EQ(Put(store_, keys, kPage), "++F+U" + All('+', 15));
   EXPECT_EQ(Get(store_, keys, kPage), "++-+-" + All('+', 15));
   EXPECT_EQ(Put(store_, {"all of it"}, cap_ - 64 * kKiB), "+");
+}
+
+TEST_F(DiskFaults, AFailingDiskIsFullOrUnavailableWhateverItsError) {
+  int error = 0;
+  OpenWith({.read = [&](int fd, const iovec* parts, int count, off_t offset) -> ssize_t {
+              return error != 0 ? FailWith(error) : preadv(fd, parts, count, offset);
+            },
+            .write = [&](int fd, const iovec* parts, int count, off_t offset) -> ssize_t {
+              return error != 0 ? FailWith(error) : pwritev(fd, parts, count, offset);
+            },
+            .allocate =
+                [&](int fd, int mode, off_t offset, off_t bytes) {
+                  return error != 0 ? FailWith(error) : fallocate(fd, mode, offset, bytes);
+                }});
+  const std::pair<int, char> failures[] = {{ENOSPC, 'F'},   {EDQUOT, 'F'}, {EIO, 'U'},
+                                           {EROFS, 'U'},    {ENOENT, 'U'}, {EINVAL, 'U'},
+                                           {ETIMEDOUT, 'U'}};
+  for (const auto& [each, letter] : failures) {
+    error = each;  // While there is no segment yet.
+    EXPECT_EQ(Put(store_, {"a"}, kPage), All(letter, 1)) << each;
+  }
+  for (const auto& [each, letter] : failures) {
+    error = 0;
+    ASSERT_EQ(Put(store_, {"a", "b"}, kPage), "++");
+    error = each;
+    EXPECT_EQ(Put(store_, {"c"}, kPage) + Get(store_, {"a"}, kPage) + Erase(store_, {"b"}),
+              All(letter, 3))
+        << each;
+  }
+}
+
+TEST_F(DiskFaults, ADirectoryRemovedWhileOpenIsUnavailable) {
+  Open();
+  fs::remove_all(directory_.path());
+  EXPECT_EQ(Put(store_, {"a"}, kPage), "U");
 }
 
 TEST_F(DiskFaults, ADiskSmallerThanTheCapIsUsedAsFarAsItGoes) {
