@@ -104,6 +104,8 @@ ValkeyServers::Server* ValkeyServers::TakeServerToAsk() {
 void ValkeyServers::LearnMap(const Server& from, const redisReply& slots) {
   const std::lock_guard lock(mutex_);
   map_in_doubt_ = false;
+  // An error or an empty map says nothing of the other nodes, and the seeds may all be gone.
+  if (ElementsOf(slots).empty()) return;
   std::vector<Server*> listed = seeds_;
   for (const redisReply* range : ElementsOf(slots)) {
     const absl::Span<redisReply* const> fields = ElementsOf(*range);

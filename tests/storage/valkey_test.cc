@@ -356,6 +356,15 @@ TEST_F(Valkey, OneStoreOutlivesAnOutageAMovedSlotAndAFailover) {
   const std::string found = Get(store, keys, 1000);
   EXPECT_TRUE(found.find('+') != std::string::npos && found.find('U') != std::string::npos)
       << found;
+  // A node that gives an error for its map, as one that is loading does, must not be forgotten.
+  const RedisServer* const others[] = {&cluster.node(1), &cluster.node(2), &replica};
+  for (const RedisServer* node : others) node->Cli({"ACL", "SETUSER", "default", "-cluster|slots"});
+  WaitUntil("a node has refused its map", [&] {
+    Get(store, keys, 1000);
+    return std::ranges::any_of(
+        others, [](const RedisServer* node) { return node->Info("errorstat_NOPERM:count=") > 0; });
+  });
+  for (const RedisServer* node : others) node->Cli({"ACL", "SETUSER", "default", "+cluster|slots"});
   ASSERT_EQ(replica.Cli({"CLUSTER", "FAILOVER", "TAKEOVER"}), "OK");
   wait_until_whole(store);
   wait_until_whole(OpenPatient(cluster.url() + "," + replica.address(), "prefix=spread"));
