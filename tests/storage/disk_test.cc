@@ -131,6 +131,7 @@ TEST_F(Disk, ReopensWithAnotherCap) {
 
 TEST_F(Disk, ThreadsWithDifferentPageSizesShareATinyStore) {
   Open(kMiB);
+  const CapturedLog log;
   std::vector<std::jthread> threads;
   for (const int64_t bytes : {kPage, kPage, 200 * kKiB, 900 * kKiB, int64_t{500}}) {
     threads.emplace_back([this, bytes] {
@@ -143,7 +144,6 @@ TEST_F(Disk, ThreadsWithDifferentPageSizesShareATinyStore) {
       }
     });
   }
-  const CapturedLog log;
   threads.clear();
   EXPECT_EQ(log.text().find("checksum"), std::string::npos) << log.text();
   EXPECT_LE(directory_.Bytes(), kMiB);
