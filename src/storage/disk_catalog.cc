@@ -183,7 +183,13 @@ absl::Status DiskCatalog::Erase(std::string_view key) {
   if (found == by_key_.end()) return absl::OkStatus();
   Page* page = AddHold(found->second);
   lock.unlock();
-  return Discard(page);
+  // It stays listed until its header is gone, or another Erase would succeed and leave that.
+  absl::Status status = page->segment().ClearHeader(page->cell_);
+  lock.lock();
+  if (status.ok() && page->listed_) Unlist(page);
+  lock.unlock();
+  Release(page);
+  return status;
 }
 
 DiskCatalog::Page* DiskCatalog::Place(Shelf& shelf, int64_t cell, RecordHeader header) {

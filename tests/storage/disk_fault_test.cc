@@ -273,6 +273,19 @@ TEST_F(DiskFaults, AFailingDiskIsFullOrUnavailableWhateverItsError) {
   }
 }
 
+TEST_F(DiskFaults, AnErasureThatSucceedsOnTheSecondTryLasts) {
+  bool fail = false;
+  OpenWith({.write = [&](int fd, const iovec* parts, int count, off_t offset) -> ssize_t {
+    return std::exchange(fail, false) ? FailWith(EIO) : pwritev(fd, parts, count, offset);
+  }});
+  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  fail = true;
+  ASSERT_EQ(Erase(store_, {"a"}), "U");
+  ASSERT_EQ(Erase(store_, {"a"}), "+");
+  Open();
+  EXPECT_EQ(Contains(store_, {"a"}), "-");
+}
+
 TEST_F(DiskFaults, ADirectoryRemovedWhileOpenIsUnavailable) {
   Open();
   fs::remove_all(directory_.path());
