@@ -295,9 +295,9 @@ int CudaDeviceCount() { return CountDevices().value_or(0); }
 absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
   const absl::StatusOr<int> count = CountDevices();
   if (!count.ok() || ordinal >= *count) {
-    return absl::NotFoundError(absl::StrCat("no device cuda:", ordinal, ": ",
-                                            count.ok() ? absl::StrCat("this machine has ", *count)
-                                                       : std::string(count.status().message())));
+    return absl::NotFoundError(absl::StrCat(
+        "no device cuda:", ordinal, ": ",
+        count.ok() ? absl::StrCat("this machine has ", *count) : count.status().ToString()));
   }
   static std::mutex mutex;
   static auto* backends = new std::map<int, std::shared_ptr<Backend>>;
