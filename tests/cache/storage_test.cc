@@ -114,13 +114,14 @@ TEST_P(CacheStorage, BackupsReachStorageWithNoFurtherCall) {
   WaitUntil("8 pages are stored", [&] { return store_->size() == 8; });
 }
 
-TEST_P(CacheStorage, APageIsStoredOnlyOnceItsBackupHasEnded) {
+TEST_P(CacheStorage, APageIsNeitherStoredNorHeldBeforeItsBackupHasEnded) {
   StandIn engine = NewEngine();
   {
     const Hold hold(device(), stream());
     engine.Serve(Text(1, 8), stream());
     EXPECT_TRUE(Fails(engine.cache().Drain(kAWhile), Code::kDeadlineExceeded));
     EXPECT_EQ(store_->size(), 0);
+    EXPECT_EQ(engine.cache().stats().host.evictable_pages, 2);
   }
   EmptyMemory(engine.cache());
   EXPECT_EQ(FetchAndRun(engine, Text(1, 9)), (Hit{0, 0, 8}));
