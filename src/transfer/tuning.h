@@ -4,20 +4,48 @@
 
 #include "kvtier/types.h"
 
-// The planner's crossover points and the lanes' sizes.
+// The planner's crossover points and the lanes' sizes. The rates are loads on an H200 whose link
+// gives 55.5 GB/s to one plain copy.
 namespace kvtier::internal {
 
+// A lane's buffers and streams. Two allow the largest steps within the staging budget.
 inline constexpr int64_t kStages = 2;
+
+// The model's own copy waits for one step: 73 us at 4 MiB (51.7 GB/s), 250 us at 16 MiB (54.3
+// GB/s). The default staging buffer has this size too.
 inline constexpr int64_t kDirectStepBytes = 14 * kMiB;
+
+// Keeps a launch's byte count within 32 bits. A kernel does not hold up the copy engine.
 inline constexpr int64_t kMappedStepBytes = 256 * kMiB;
+
+// Copies of 512 KiB give 41.6 GB/s and of 2 MiB 51.0, which is what the mapped kernel gives.
 inline constexpr int64_t kMinCopyBytes = 2 * kMiB;
+
+// A 2D copy gives 34 to 43 GB/s with rows of up to 2 KiB, and 54.7 with rows of 32 KiB.
 inline constexpr int64_t kMinCopyRowBytes = 16 * kKiB;
+
+// A copy costs about 3 us, so this many cost no more than a table upload and a launch.
 inline constexpr int64_t kFewCopies = 4;
+
+// On shuffled pages the mapped kernel reaches 0.38 of the link with pieces of 512 bytes, and about
+// 0.9 once layers are grouped.
 inline constexpr int64_t kMinMappedPieceBytes = 4 * kKiB;
+
+// A group of layers takes at least some 75 us of the link, beside a few for its launch and event.
 inline constexpr int64_t kMinGroupBytes = 4 * kMiB;
+
+// Groups grow for the sake of DMA up to this share of the layers. The last group's compute overlaps
+// nothing, so an eighth costs a prefill 12%, still less than the mapped kernel's 33%.
 inline constexpr int64_t kMaxGroupShare = 8;
+
+// Queueing blocks after about 1,000 pending launches and copies on a stream, and a lane has two. A
+// plan with more goes through the mapped kernel, which needs few.
 inline constexpr int64_t kMaxCommands = 1500;
+
+// The mapped kernel tops out at 51 to 52 GB/s with 2 to 4 blocks.
 inline constexpr int64_t kMappedBlocks = 4;
+
+// A gather or scatter only has to end within the next step's copy.
 inline constexpr int64_t kStagedBlocks = 32;
 
 }  // namespace kvtier::internal
