@@ -1,5 +1,7 @@
 #include "support/status_matchers.h"
 
+#include "absl/strings/match.h"
+
 namespace kvtier::test {
 
 ::testing::AssertionResult IsOk(const absl::Status& status) {
@@ -13,7 +15,7 @@ namespace kvtier::test {
            << "expected " << absl::StatusCodeToString(code) << ", got " << status;
   }
   for (const std::string& word : words) {
-    if (std::string(status.message()).find(word) == std::string::npos) {
+    if (!absl::StrContains(status.message(), word)) {
       return ::testing::AssertionFailure() << "no \"" << word << "\" in " << status;
     }
   }
