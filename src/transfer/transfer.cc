@@ -81,7 +81,7 @@ void TransferState::RunCallbacks() {
 
 }  // namespace internal
 
-absl::Status Transfer::Wait(Stream stream) const { return Event(*this).Wait(stream); }
+absl::Status Transfer::Wait(Stream stream) const { return static_cast<Event>(*this).Wait(stream); }
 
 absl::Status Transfer::WaitLayer(int layer, Stream stream) const {
   if (!impl_) return absl::OkStatus();
