@@ -208,6 +208,11 @@ absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const*
   }
   RETURN_IF_ERROR(flags.status());
   RETURN_IF_ERROR(CheckFiles(options));
+  for (const char* flag : {"--device", "--device-pages", "--device-size", "--host-pages",
+                           "--host-size", "--concurrency"}) {
+    if (options.sweep.empty() || app.count(flag) == 0) continue;
+    std::fprintf(stderr, "kvtier-replay: warning: --sweep ignores %s\n", flag);
+  }
   if (options.model.empty()) options.model = options.workload.trace.empty() ? "small" : "tiny";
   return options;
 }

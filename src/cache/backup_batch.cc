@@ -20,6 +20,19 @@ int64_t BackupBatch::FindRoom(int64_t pages, const Chain* except) {
   return std::clamp<int64_t>(room(), 0, pages);
 }
 
+int64_t BackupBatch::ProbeRoom(int64_t pages, const Chain* except) {
+  const auto room = [&] { return std::min(pages, cache_.host.available() - std::ssize(sources_)); };
+  std::vector<EntryId> let_go;
+  for (const SequenceState* sequence : cache_.sequences) {
+    if (room() == pages) break;
+    if (&sequence->host == except || sequence->host.empty() || !sequence->resident()) continue;
+    cache_.host.table().Unhold(let_go.emplace_back(sequence->host.back()));
+  }
+  const int64_t found = room();
+  for (const EntryId id : let_go) cache_.host.table().Hold(id);
+  return found;
+}
+
 void BackupBatch::AddPiece(int64_t pages) {
   cache_.host.Free(cache_.host.EvictFor(std::ssize(sources_) + pages));
   pieces_.push_back(pages);

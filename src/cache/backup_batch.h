@@ -17,6 +17,8 @@ class BackupBatch {
   // How many of `pages` more the host can take, after resident sequences, oldest first, have
   // yielded their pages as far as needed. The owner of `except` keeps its pages.
   int64_t FindRoom(int64_t pages, const Chain* except);
+  // What FindRoom would answer, but nobody yields.
+  int64_t ProbeRoom(int64_t pages, const Chain* except);
 
   // Extends `host` along `keys` with copies of the device entries `sources`, as far as there is
   // room. `host` is attached as far as it goes, and must stay in place until the start.

@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "cache/cache_tier.h"
 #include "cache/event_feed.h"
@@ -18,9 +19,14 @@
 namespace kvtier::internal {
 
 class SequenceState;
+class StepState;
+
+// Steps that were dropped while their stream was being captured, when no event can mark their end.
+// They keep the cache alive, so it is the KvCache handles that own the list.
+using DeferredSteps = std::vector<std::shared_ptr<StepState>>;
 
 // What a KvCache and all its handles share.
-struct CacheState {
+struct CacheState : std::enable_shared_from_this<CacheState> {
   // The parts whose creation can fail.
   struct Parts {
     TransferEngine engine;
@@ -62,6 +68,7 @@ struct CacheState {
   CacheTier device;
   CacheTier host;
   SharedPages shared_pages;
+  std::weak_ptr<DeferredSteps> deferred_steps;
   // Oldest first.
   std::list<SequenceState*> sequences;
 

@@ -68,9 +68,16 @@ void CacheTier::Shrink(Chain& chain, int64_t size) {
   table_.Unhold(before);
 }
 
-void CacheTier::Finish(Chain& chain) {
-  table_.Use(chain);
-  Shrink(chain, 0);
+void CacheTier::Discard(Chain& chain, int64_t size) {
+  EntryId id = Last(chain);
+  Shrink(chain, size);
+  std::vector<EntryId> removed;
+  for (; id != kNoEntry && !table_[id].held() && !table_[id].has_children();
+       id = table_[id].parent()) {
+    table_.Erase(id);
+    removed.push_back(id);
+  }
+  Free(removed);
 }
 
 Chain CacheTier::Share(const Chain& chain) {

@@ -57,8 +57,8 @@ class CacheTier {
   void Fill(absl::Span<const EntryId> reserved, absl::Span<const PageId> pages, WriteId write);
   // Cuts it to at most `size` entries.
   void Shrink(Chain& chain, int64_t size);
-  // Counts it as one use, and empties it.
-  void Finish(Chain& chain);
+  // The same, and removes the entries that nobody else needs.
+  void Discard(Chain& chain, int64_t size);
   Chain Share(const Chain& chain);
 
   // Removes enough entries for `pages` to be free once they have been passed to Free.

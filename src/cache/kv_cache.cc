@@ -47,7 +47,7 @@ absl::StatusOr<Prefix> HoldPrefix(const std::shared_ptr<CacheState>& cache,
                                   int64_t tokens_to_leave) {
   std::vector<PageKey> keys;
   KVTIER_ASSIGN_OR_RETURN(std::unique_lock lock, HashThenLock(*cache, tokens, scope, keys));
-  auto state = std::make_shared<SequenceState>(cache, scope);
+  auto state = std::make_shared<SequenceState>(cache->shared_from_this(), scope);
   state->keys = std::move(keys);
   state->Match((std::ssize(tokens) - tokens_to_leave) / cache->page_size);
   lock.unlock();
@@ -93,14 +93,19 @@ absl::StatusOr<KvCache> KvCache::Create(const DevicePool& device_pool, const Hos
   if (options.storage.store) {
     KVTIER_ASSIGN_OR_RETURN(state->storage, internal::StorageTier::Create(*state, options.storage));
   }
-  return KvCache(std::move(state));
+  // The handles own the state and the deferred steps. All else points to the state alone.
+  const auto owner =
+      std::make_shared<std::pair<std::shared_ptr<CacheState>, internal::DeferredSteps>>(
+          state, internal::DeferredSteps());
+  state->deferred_steps = std::shared_ptr<internal::DeferredSteps>(owner, &owner->second);
+  return KvCache(std::shared_ptr<CacheState>(owner, state.get()));
 }
 
 absl::StatusOr<Prefetch> KvCache::StartPrefetch(absl::Span<const Token> tokens,
                                                 const RequestScope& scope) const {
   std::vector<PageKey> keys;
   KVTIER_ASSIGN_OR_RETURN(const std::unique_lock lock, HashThenLock(*impl_, tokens, scope, keys));
-  auto request = std::make_shared<SequenceState>(impl_, scope);
+  auto request = std::make_shared<SequenceState>(impl_->shared_from_this(), scope);
   request->tokens.assign(tokens.begin(), tokens.end());
   request->keys = std::move(keys);
   return Access::Make<Prefetch>(std::make_shared<internal::PrefetchState>(std::move(request)));
@@ -143,7 +148,8 @@ absl::StatusOr<Sequence> KvCache::Begin(Prefix prefix) const {
 }
 
 absl::StatusOr<Step> KvCache::Prepare(absl::Span<const StepItem> batch, Stream stream) const {
-  const auto step = std::make_shared<internal::StepState>(impl_, stream);
+  internal::AbandonDeferredSteps(*impl_, stream);
+  const auto step = std::make_shared<internal::StepState>(impl_->shared_from_this(), stream);
   step->rows.reserve(batch.size());
   for (size_t i = 0; i < batch.size(); ++i) {
     if (batch[i].sequence == nullptr || !Access::Impl(*batch[i].sequence)) {

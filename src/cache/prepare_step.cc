@@ -26,6 +26,7 @@ class StepPreparer {
       return status;
     }
     for (size_t i = 0; i < plans_.size(); ++i) Apply(step_.rows[i], plans_[i]);
+    if (!copy_sources_.empty()) MergeDuplicates(cache_);
     step_.open = true;
     return status;
   }
@@ -170,7 +171,7 @@ class StepPreparer {
       const int64_t last = sequence.full_pages();
       if (sequence.IsPrivate(last))
         cache_.shared_pages.RemoveOwner(sequence.pages[last], copy_end_);
-      cache_.device.Shrink(sequence.device, last);
+      sequence.LetGo(cache_.device, sequence.device, last);
       sequence.pages[last] = fresh_[next_copy_++];
     } else if (row.tokens > 0 && sequence.computed % cache_.page_size != 0) {
       cache_.shared_pages.Forget(sequence.pages.back());

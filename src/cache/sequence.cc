@@ -27,6 +27,7 @@ absl::Status Prefix::Truncate(int64_t tokens) const {
     return internal::InvalidArgument("tokens is ", tokens, "; it must not be negative");
   const std::lock_guard lock(impl_->cache->mutex);
   impl_->CutMatch(tokens / impl_->cache->page_size);
+  internal::MergeDuplicates(*impl_->cache);
   return absl::OkStatus();
 }
 

@@ -25,15 +25,27 @@ SequenceState::SequenceState(std::shared_ptr<CacheState> owner, RequestScope req
 SequenceState::~SequenceState() {
   const std::lock_guard lock(cache->mutex);
   if (place_) {
-    PublishAlone();
+    PublishAlone(/*is_last_chance=*/true);
     cache->sequences.erase(*place_);
-    cache->device.table().Use(device);
-    cache->host.table().Use(host);
-    if (cache->storage) cache->storage->Refresh(host);
+    // The policies learn from requests, and a request's forks are one.
+    if (--*family_size_ == 0 && !stale()) {
+      if (resident()) cache->host.Attach(host, absl::MakeSpan(keys).subspan(0, device.size()));
+      cache->device.table().Use(device);
+      cache->host.table().Use(host);
+    }
+    if (cache->storage && !stale()) cache->storage->Refresh(host);
   }
   DropPages(0);
-  cache->host.Shrink(host, 0);
+  LetGo(cache->host, host, 0);
   cache->host.allocator().Release(parked).IgnoreError();
+}
+
+void SequenceState::LetGo(CacheTier& tier, Chain& chain, int64_t keep) const {
+  if (stale()) {
+    tier.Discard(chain, keep);
+  } else {
+    tier.Shrink(chain, keep);
+  }
 }
 
 bool SequenceState::IsPrivate(int64_t page) const {
@@ -48,8 +60,8 @@ void SequenceState::Match(int64_t max_pages) {
 }
 
 void SequenceState::CutMatch(int64_t max_pages) {
-  cache->device.Shrink(device, max_pages);
-  cache->host.Shrink(host, max_pages);
+  LetGo(cache->device, device, max_pages);
+  LetGo(cache->host, host, max_pages);
   computed = std::max(device.size(), host.size()) * cache->page_size;
   hit.device_tokens = device.size() * cache->page_size;
   const int64_t fetched = std::min<int64_t>(fetched_end, std::ssize(host)) -
@@ -62,6 +74,7 @@ void SequenceState::Begin() {
   CutMatch(matchable_pages());
   pages = cache->device.PagesOf(device);
   reused_pages_ = full_pages();
+  family_size_ = std::make_shared<int64_t>(1);
   place_ = cache->sequences.insert(cache->sequences.end(), this);
   ++cache->requests;
   cache->input_tokens += std::ssize(tokens);
@@ -100,14 +113,14 @@ absl::Status SequenceState::Truncate(int64_t length) {
   DropPages(keep);
   // A duplicate that is no longer full has nothing to do with its entry.
   if (keep > full_pages() && resident() && IsPrivate(keep - 1)) {
-    cache->device.Shrink(device, full_pages());
+    LetGo(cache->device, device, full_pages());
   }
   const int64_t keep_parked = std::max<int64_t>(0, keep - std::ssize(host));
   if (keep_parked < std::ssize(parked)) {
     cache->host.allocator().Release(absl::MakeSpan(parked).subspan(keep_parked)).IgnoreError();
     parked.resize(keep_parked);
   }
-  cache->host.Shrink(host, resident() ? full_pages() : keep);
+  LetGo(cache->host, host, resident() ? full_pages() : keep);
   reused_pages_ = std::min(reused_pages_, full_pages());
   offered_pages_ = std::min(offered_pages_, full_pages());
   return absl::OkStatus();
@@ -138,6 +151,9 @@ absl::Status SequenceState::ForkInto(SequenceState& child) {
   child.has_run = has_run;
   child.reused_pages_ = reused_pages_;
   child.offered_pages_ = offered_pages_;
+  child.first_duplicate_ = first_duplicate_;
+  child.family_size_ = family_size_;
+  ++*family_size_;
   child.place_ = cache->sequences.insert(cache->sequences.end(), &child);
   for (int64_t i = 0; i < std::ssize(pages); ++i) {
     if (IsPrivate(i)) cache->shared_pages.AddOwner(pages[i]);
@@ -152,18 +168,25 @@ absl::Status SequenceState::Suspend() {
     PublishAlone();
     const int64_t entries = std::min<int64_t>(std::ssize(device), full_pages());
     const auto entry_keys = absl::MakeConstSpan(keys).first(entries);
+    const int64_t on_host = std::ssize(host);
     cache->host.Attach(host, entry_keys);
     BackupBatch backup(*cache);
     const int64_t needed = std::ssize(pages) - std::ssize(host);
-    if (const int64_t room = backup.FindRoom(needed, &host); room < needed) {
+    if (const int64_t room = backup.ProbeRoom(needed, &host); room < needed) {
+      cache->host.Shrink(host, on_host);
       return absl::ResourceExhaustedError(
           absl::StrCat("suspending needs ", needed, " host pages, but ", room, " can be had"));
     }
+    backup.FindRoom(needed, &host);
     backup.Add(host, entry_keys, device, /*may_displace=*/false);
     backup.Park(*this, entries);
     KVTIER_RETURN_IF_ERROR(backup.Start());
+    // A fork may be left as the only owner of a page that is still being backed up.
+    for (const PageId page : absl::MakeSpan(pages).subspan(entries)) {
+      cache->shared_pages.AddFormerUse(page, parked_write);
+    }
   }
-  cache->device.table().Use(device);
+  first_duplicate_.reset();
   DropPages(0);
   last_use = nullptr;
   has_run = false;
@@ -171,8 +194,9 @@ absl::Status SequenceState::Suspend() {
   return absl::OkStatus();
 }
 
-void SequenceState::Publish(std::optional<CacheTier::WriteId>& write, BackupBatch& backup) {
-  if (epoch != cache->epoch || !has_run) return;
+void SequenceState::Publish(std::optional<CacheTier::WriteId>& write, BackupBatch& backup,
+                            bool is_last_chance) {
+  if (stale() || !has_run) return;
   CacheTier& tier = cache->device;
   EntryTable& table = tier.table();
   const int64_t end = std::min<int64_t>(full_pages(), std::ssize(keys));
@@ -185,6 +209,8 @@ void SequenceState::Publish(std::optional<CacheTier::WriteId>& write, BackupBatc
     if (!table[id].held()) {
       replaced.push_back(std::exchange(table[id].page, pages[i]));
       table[id].note = *write;
+    } else {
+      first_duplicate_ = std::min(i, first_duplicate_.value_or(i));
     }
     tier.Link(device, id);
     reused_pages_ = i + 1;
@@ -196,13 +222,13 @@ void SequenceState::Publish(std::optional<CacheTier::WriteId>& write, BackupBatc
   }
 
   const int64_t due = std::min(end, PagesDueForBackup());
-  if (due <= offered_pages_) return;
+  if (due <= (is_last_chance ? std::ssize(host) : offered_pages_)) return;
   const auto due_keys = absl::MakeConstSpan(keys).first(due);
   cache->host.Attach(host, due_keys);
   // Sequences that outgrow the host must not take turns at backing up all their pages again.
   backup.Add(host, due_keys, device, /*may_displace=*/std::ssize(host) >= offered_pages_);
   cache->dropped_backups += std::max<int64_t>(0, due - std::max(offered_pages_, std::ssize(host)));
-  offered_pages_ = due;
+  offered_pages_ = std::max(offered_pages_, due);
 }
 
 int64_t SequenceState::PagesDueForBackup() const {
@@ -217,11 +243,11 @@ int64_t SequenceState::PagesDueForBackup() const {
   return 0;
 }
 
-void SequenceState::PublishAlone() {
+void SequenceState::PublishAlone(bool is_last_chance) {
   if (!cache->monitor->status().ok()) return;
   std::optional<CacheTier::WriteId> write;
   BackupBatch backup(*cache);
-  Publish(write, backup);
+  Publish(write, backup, is_last_chance);
   backup.StartOrDrop();
 }
 
@@ -238,11 +264,39 @@ void SequenceState::DropPages(int64_t keep) {
     allocator.Release(freed).IgnoreError();
     pages.resize(keep);
   }
-  cache->device.Shrink(device, keep);
+  LetGo(cache->device, device, keep);
+  MergeDuplicates(*cache);
 }
 
 void SequenceState::YieldHostPages() {
-  if (resident()) cache->host.Finish(host);
+  if (resident()) LetGo(cache->host, host, 0);
+}
+
+void SequenceState::AdoptEntries() {
+  if (!first_duplicate_) return;
+  CacheTier& tier = cache->device;
+  std::optional<CacheTier::WriteId> write;
+  std::vector<PageId> replaced;
+  for (int64_t i = std::ssize(device) - 1; i >= *first_duplicate_; --i) {
+    EntryTable::Entry& entry = tier.table()[device[i]];
+    if (!entry.held_once()) break;
+    // Pages that wait to be loaded have no duplicates.
+    if (i >= std::ssize(pages) || !IsPrivate(i) || cache->shared_pages.owners(pages[i]) > 1)
+      continue;
+    if (!write) write = tier.AddWrite({last_use, std::nullopt});
+    cache->shared_pages.Forget(pages[i]);
+    replaced.push_back(std::exchange(entry.page, pages[i]));
+    entry.note = *write;
+  }
+  if (replaced.empty()) return;
+  tier.allocator().Release(replaced).IgnoreError();
+  const int64_t end = std::min(std::ssize(device), std::ssize(pages));
+  while (*first_duplicate_ < end && !IsPrivate(*first_duplicate_)) ++*first_duplicate_;
+  if (*first_duplicate_ >= end) first_duplicate_.reset();
+}
+
+void MergeDuplicates(CacheState& cache) {
+  for (SequenceState* sequence : cache.sequences) sequence->AdoptEntries();
 }
 
 }  // namespace kvtier::internal

@@ -33,6 +33,8 @@ class SequenceState {
   // The pages that can be hits and leave a token to compute.
   int64_t matchable_pages() const { return (std::ssize(tokens) - 1) / cache->page_size; }
   bool resident() const { return std::ssize(pages) >= cache->PagesFor(computed); }
+  // Its keys are of an earlier weights version.
+  bool stale() const { return epoch != cache->epoch; }
   bool IsPrivate(int64_t page) const;
 
   // As a prefix: holds what the tiers have of the first `max_pages`, or lets go of the rest.
@@ -48,12 +50,18 @@ class SequenceState {
   absl::Status Suspend();
 
   // Makes entries of the full pages whose ids are known, and adds those that are due to `backup`.
-  // `write` stands for `last_use`; it is made when first needed.
-  void Publish(std::optional<CacheTier::WriteId>& write, BackupBatch& backup);
+  // `write` stands for `last_use`; it is made when first needed. At the last chance, pages that the
+  // host has lost are offered again.
+  void Publish(std::optional<CacheTier::WriteId>& write, BackupBatch& backup,
+               bool is_last_chance = false);
+  // Cuts a chain. No match can find the entries of a stale sequence, so they go with it.
+  void LetGo(CacheTier& tier, Chain& chain, int64_t keep) const;
   // Gives up the device pages from `keep` on, behind `last_use`.
   void DropPages(int64_t keep);
   // A resident sequence holds its host pages only while nobody needs the room.
   void YieldHostPages();
+  // Puts its duplicates in the place of the entries' pages that nobody else holds, and frees those.
+  void AdoptEntries();
 
   const std::shared_ptr<CacheState> cache;
   const RequestScope scope;
@@ -84,7 +92,7 @@ class SequenceState {
 
  private:
   absl::Status CheckNotInStep() const;
-  void PublishAlone();
+  void PublishAlone(bool is_last_chance = false);
   // How many leading pages the backup policy wants on the host by now.
   int64_t PagesDueForBackup() const;
 
@@ -94,6 +102,13 @@ class SequenceState {
   int64_t reused_pages_ = 0;
   // Leading pages that have been backed up or counted as dropped.
   int64_t offered_pages_ = 0;
+  // No earlier page is a duplicate. Empty if none is.
+  std::optional<int64_t> first_duplicate_;
+  // How many of the request's forks are running, this one included.
+  std::shared_ptr<int64_t> family_size_;
 };
+
+// Call this after device entries have been let go. Needs the lock.
+void MergeDuplicates(CacheState& cache);
 
 }  // namespace kvtier::internal

@@ -23,16 +23,22 @@ class SharedPages {
   bool RemoveOwner(PageId page, const EventPtr& last_use) {
     const auto found = pages_.find(page);
     if (found == pages_.end()) return true;
-    Shared& shared = found->second;
-    if (--shared.owners == 0) {
+    if (--found->second.owners == 0) {
       pages_.erase(found);
       return true;
     }
-    std::erase_if(shared.former_uses, [&](const EventPtr& use) {
-      return use == last_use || use->Reached().value_or(false);
-    });
-    if (last_use) shared.former_uses.push_back(last_use);
+    AddFormerUse(page, last_use);
     return false;
+  }
+
+  // A read on behalf of an owner that is letting go. `use` may be null.
+  void AddFormerUse(PageId page, const EventPtr& use) {
+    const auto found = pages_.find(page);
+    if (found == pages_.end() || !use) return;
+    std::erase_if(found->second.former_uses, [&](const EventPtr& earlier) {
+      return earlier == use || earlier->Reached().value_or(false);
+    });
+    found->second.former_uses.push_back(use);
   }
 
   // What the remaining owner must wait for before it writes to the page.

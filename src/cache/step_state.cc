@@ -6,14 +6,50 @@
 namespace kvtier::internal {
 
 StepState::~StepState() {
+  std::shared_ptr<DeferredSteps> deferred_steps;  // outlives the lock
   const std::lock_guard lock(cache->mutex);
   if (!open) return;
+  if (!deferred && absl::IsFailedPrecondition(cache->backend.CheckNotCapturing(stream))) {
+    deferred_steps = cache->deferred_steps.lock();
+  }
+  if (deferred_steps) {
+    StepState& heir = *deferred_steps->emplace_back(std::make_shared<StepState>(cache, stream));
+    heir.rows.swap(rows);
+    heir.loads.swap(loads);
+    heir.open = heir.deferred = true;
+    return;
+  }
+  Close(FindEnd());
+  for (const StepRow& row : rows) row.sequence->DropPages(cache->PagesFor(row.sequence->computed));
+}
+
+EventPtr StepState::FindEnd() {
+  if (deferred) {
+    // The last KvCache handle is being dropped.
+    if (const absl::Status status = cache->backend.Synchronize(); !status.ok()) {
+      cache->monitor->Fail(status);
+    }
+    return nullptr;
+  }
   for (const Transfer& load : loads) {
     if (load.Wait(stream).ok()) continue;
     if (const absl::Status status = load.Await(); !status.ok()) cache->monitor->Fail(status);
   }
-  Close(cache->RecordOrWait(stream));
-  for (const StepRow& row : rows) row.sequence->DropPages(cache->PagesFor(row.sequence->computed));
+  return cache->RecordOrWait(stream);
+}
+
+void AbandonDeferredSteps(CacheState& cache, Stream stream) {
+  DeferredSteps abandoned;  // outlives the lock
+  const std::lock_guard lock(cache.mutex);
+  // The caller's handle keeps the list alive.
+  DeferredSteps& steps = *cache.deferred_steps.lock();
+  if (steps.empty() || !cache.backend.CheckNotCapturing(stream).ok()) return;
+  for (std::shared_ptr<StepState>& step : steps) {
+    if (step->stream != stream) continue;
+    step->deferred = false;
+    abandoned.push_back(std::move(step));
+  }
+  std::erase(steps, nullptr);
 }
 
 absl::Status StepState::Commit(Stream commit_stream) {

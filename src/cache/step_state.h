@@ -36,11 +36,18 @@ class StepState {
   // Its own load, and earlier ones that may still be filling its pages.
   std::vector<Transfer> loads;
   bool open = false;
+  // While it is among the cache's deferred steps, `stream` may no longer exist.
+  bool deferred = false;
 
  private:
+  // The point behind all that an abandoned step has queued, or null once that has run.
+  EventPtr FindEnd();
   // Ends the rows' part in the step, behind `end`.
   void Close(const EventPtr& end);
 };
+
+// Abandons the deferred steps of `stream`, unless it is still being captured. Takes the lock.
+void AbandonDeferredSteps(CacheState& cache, Stream stream);
 
 // Gives every row of `step` its pages and opens it, or changes no sequence. Needs the lock.
 absl::Status PrepareStep(StepState& step);

@@ -173,6 +173,15 @@ inline void EntryTable::AddToBucket(EntryId id, uint64_t digest) {
   entries_[id].displaced_ = at != home;
 }
 
+void EntryTable::Adopt(EntryId root, EntryId parent) {
+  for (EntryId id = parent; id != kNoEntry; id = entries_[id].parent_) {
+    if (id == root) return;
+  }
+  entries_[root].parent_ = parent;
+  Hold(parent);
+  ++entries_[parent].children_;
+}
+
 void EntryTable::Hold(EntryId id) {
   for (; id != kNoEntry && entries_[id].holds_++ == 0; id = entries_[id].parent_) {
     ++held_;

@@ -29,6 +29,8 @@ class EntryTable {
     const PageKey& key() const { return key_; }
     EntryId parent() const { return parent_; }
     bool held() const { return holds_ > 0; }
+    // By one holder or one child, and no other.
+    bool held_once() const { return holds_ == 1; }
     bool has_children() const { return children_ > 0; }
 
     // These three are the owner's. An entry starts published.
@@ -73,6 +75,8 @@ class EntryTable {
   // page for each, or is empty if the owner sets them later.
   void Insert(EntryId parent, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
               uint32_t note, std::vector<EntryId>& added);
+  // Puts an entry that has no parent under `parent`, unless that is its descendant. Both are held.
+  void Adopt(EntryId root, EntryId parent);
   // Both ignore kNoEntry.
   void Hold(EntryId id);
   void Unhold(EntryId id);

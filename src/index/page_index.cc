@@ -140,6 +140,10 @@ absl::StatusOr<Reservation> PageIndex::Reserve(absl::Span<const PageKey> keys,
   EntryId previous = first_parent;
   for (size_t i = 0; i < keys.size();) {
     if (present[i] != kNoEntry) {
+      // It may have been reserved while its parent was absent.
+      if (previous != kNoEntry && table[present[i]].parent() == kNoEntry) {
+        table.Adopt(present[i], previous);
+      }
       previous = present[i];
       if (table[previous].state == State::kAbandoned) reserve(previous, i);
       ++i;

@@ -2,7 +2,9 @@
 
 #include <map>
 
+#include "cache/cache_state.h"
 #include "cache/stand_in.h"
+#include "support/hold.h"
 
 // Pages have 4 tokens unless a test says otherwise.
 namespace kvtier::test {
@@ -294,18 +296,28 @@ TEST_P(Cache, TheFeedSaysWhenItHasOverflowed) {
   EXPECT_EQ(engine.cache().TakeEvents().lost, 0);
 }
 
-TEST_P(Cache, RanksAgreeOnTheShortestPrefixAndReleaseTheSurplus) {
-  for (const int cached_pages : {10, 6}) {
-    StandIn engine(MakeCache(device(), {.device_pages = 12}));
+TEST_P(Cache, RanksAgreeOnAPrefixAndStayAlikeWhileTheirTransfersEndLate) {
+  std::vector<std::vector<PageId>> pages_by_rank;
+  for (const int steps_late : {0, 1, 2, 5}) {
+    const int cached_pages = steps_late == 2 ? 6 : 10;
+    StandIn engine(MakeCache(device(), {.device_pages = 18}));
     engine.Serve(Text(1, cached_pages * 4), stream());
     ASSERT_OK(engine.cache().Clear(Tier::kDevice));
-    Prefix found = Must(engine.cache().Match(Text(1, 44)));
+    Prefix found = Must(engine.cache().Match(Text(1, 48)));
     EXPECT_EQ(found.tokens(), cached_pages * 4);
     ASSERT_OK(found.Truncate(6 * 4 + 1));
     EXPECT_EQ(engine.cache().stats().host.evictable_pages, cached_pages - 6);
-    Request request = engine.Begin(std::move(found), Text(1, 44));
+    Request request = engine.Begin(std::move(found), Text(1, 48));
     EXPECT_EQ(request.sequence.hit(), (Hit{0, 24}));
-    engine.Run(request, stream());
+
+    Hold hold(device(), internal::Access::Impl(engine.cache())->load_gate);
+    for (int step = 0; step < 6; ++step) {
+      if (step == steps_late) hold.Release();
+      engine.Run({{&request, 4}}, stream());
+      EXPECT_EQ(engine.cache().available_pages(), 11 - step);
+    }
+    pages_by_rank.push_back(request.sequence.pages());
+    EXPECT_EQ(pages_by_rank.back(), pages_by_rank.front());
     EXPECT_TRUE(engine.ReadsWereRight());
   }
 }

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "cache/cache_state.h"
 #include "cache/scripted_store.h"
 #include "cache/stand_in.h"
 #include "kvtier/log.h"
@@ -143,12 +144,17 @@ class User {
         absl::MakeSpan(request.tokens).subspan(request.sequence.known_tokens())));
   }
 
-  void Fork(const Request& request) {
+  void Fork(Request& request) {
     TellIds(request);
     Faulty([&] {
       absl::StatusOr<Sequence> child = request.sequence.Fork();
       if (absl::IsFailedPrecondition(child.status())) return;  // suspended
       Request fork = {Must(std::move(child)), request.tokens, request.salt, request.kv};
+      // Often one is preempted, and the other writes to what they shared.
+      if (Below(3) == 0 && Accept(fork.sequence.Suspend())) {
+        request.Truncate(std::max<int64_t>(1, request.sequence.computed_tokens() - 1));
+        request.Append({2});
+      }
       requests_[Below(requests_.size())] = std::move(fork);
     });
   }
@@ -254,15 +260,20 @@ TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) {
       World world(MakeCache(DeviceFor(seed), SpecFor(seed, 1)));
       const Device& on = world.cache.device_pool().device();
       User user(world, seed);
+      const internal::CacheState& state = *internal::Access::Impl(world.cache);
+      const Stream held[] = {user.stream(0), state.backup_gate, user.stream(1), state.load_gate};
       // A GPU's queues are short, so there each hold covers only a few calls.
       const int turns = on.is_cuda() ? 2 : 30;
-      for (int round = 0; round < 180 / turns; ++round) {
+      for (int round = 0; round < (on.is_cuda() ? 180 : 720) / turns; ++round) {
         std::optional<Hold> hold;
-        if (!finish_each_call) hold.emplace(on, user.stream(round % 2));
+        if (!finish_each_call) hold.emplace(on, held[round % 4]);
         for (int turn = 0; turn < turns; ++turn) {
           user.Act();
           if (finish_each_call) Must(on.Synchronize());
         }
+        // Lets all that is not held up overtake what is.
+        for (const Stream other : held)
+          Must(on.Record(other)).Await(absl::Microseconds(300)).IgnoreError();
         hold.reset();
         EXPECT_TRUE(user.engine().ReadsWereRight());
       }

@@ -1,11 +1,7 @@
-#include <atomic>
 #include <optional>
-#include <thread>
 
-#include "absl/time/clock.h"
 #include "cache/cache_state.h"
 #include "cache/stand_in.h"
-#include "support/faulty_device.h"
 #include "support/hold.h"
 
 // Each test holds up one piece of work, and shows that exactly those who depend on it wait.
@@ -182,9 +178,10 @@ TEST_P(CacheOrder, ABackupIntoPagesThatAreBeingLoadedIsDeferredAndComputeIsNot) 
   EXPECT_TRUE(TransfersWait());
   EXPECT_EQ(cache().stats().backup_latency.count(), 1);
   LetGo();
-  loading = {};
   ASSERT_OK(cache().Clear(Tier::kDevice));
-  EXPECT_EQ(engine().Serve(Text(2, 33), other()), (Hit{0, 32}));
+  Request deferred = engine().Begin(Text(2, 33));
+  EXPECT_EQ(deferred.sequence.hit(), (Hit{0, 32}));
+  engine().Run({{&deferred, 0}}, other());
 }
 
 TEST_P(CacheOrder, HostPagesGoBackToTheirPoolBehindTheirBackup) {
@@ -316,6 +313,34 @@ TEST_P(CacheOrder, TheLastOwnerOfAForkedPageWritesOnlyAfterAnEndedForkHasReadIt)
   EXPECT_TRUE(Waits(other()));
 }
 
+TEST_P(CacheOrder, TheLastOwnerOfAForkedPageWritesOnlyAfterASuspendedForkIsBackedUp) {
+  Create();
+  Request a = engine().Start(Text(1, 3), stream());
+  Request b = a.Fork();
+  HoldUpBackups();
+  ASSERT_OK(a.sequence.Suspend());
+  b.Truncate(1);
+  b.Append({2, 2});
+  engine().Run(b, other());
+  EXPECT_TRUE(Waits(other()));
+  engine().Run(a, stream());
+}
+
+TEST_P(CacheOrder, AHitWaitsForTheDuplicateThatOutlivedTheFirstCopy) {
+  Create({.backup = BackupPolicy::kWriteBack});
+  Request late = engine().Begin(Text(1, 4));
+  Request first = engine().Start(Text(1, 4), stream());
+  ASSERT_TRUE(Runs(stream()));
+  HoldUp(stream());
+  engine().Run(late, stream());
+  first = {};
+  // Otherwise the hit would get the first copy's page, and might wait for that reason.
+  const std::vector<PageId> old_page = Must(cache().device_pool().Allocate(1, stream()));
+  EXPECT_EQ(engine().Serve(Text(1, 5), other()), (Hit{4, 0}));
+  EXPECT_TRUE(Waits(other()));
+  ASSERT_OK(cache().device_pool().Free(old_page, Event()));
+}
+
 TEST_P(CacheOrder, AForkWaitsForItsParentsLastStep) {
   Create();
   HoldUp(stream());
@@ -334,77 +359,6 @@ TEST_P(CacheOrder, AHitWaitsForTheCopyThatReplacedAnIdlePage) {
   engine().Run(late, stream());
   EXPECT_EQ(engine().Serve(Text(1, 5), other()), (Hit{4, 0}));
   EXPECT_TRUE(Waits(other()));
-}
-
-// The same when the device refuses one call.
-class CacheOrderAfterARefusal : public ::testing::Test {
- protected:
-  void Refuse(Call call, Stream on) {
-    faulty_.SetHook([=](const CallInfo& made) {
-      return made.call == call && made.stream == on ? InjectedError() : absl::OkStatus();
-    });
-  }
-
-  // Whether dropping `step` blocks until `held` runs again.
-  bool DroppingWaitsFor(Step step, Hold& held) {
-    std::atomic<bool> dropped = false;
-    const std::jthread dropper([&] {
-      step = {};
-      dropped = true;
-    });
-    absl::SleepFor(kAWhile);
-    const bool waited = !dropped;
-    held.Release();
-    return waited;
-  }
-
-  const Device device_ = FreshCpuDevice();
-  const FaultyDevice faulty_{device_};
-  const OwnedStream stream_ = Must(faulty_.device().CreateStream());
-  StandIn engine_{MakeCache(faulty_.device())};
-  const internal::CacheState& state_ = *internal::Access::Impl(engine_.cache());
-};
-
-TEST_F(CacheOrderAfterARefusal, AStepWhoseEndCannotBeRecordedIsDroppedBehindItsStream) {
-  Request request = engine_.Begin(Text(1, 4));
-  Hold hold(device_, stream_);
-  Step step = Must(engine_.Prepare({{&request, 4}}, stream_));
-  Refuse(Call::kRecord, stream_);
-  EXPECT_TRUE(DroppingWaitsFor(std::move(step), hold));
-  EXPECT_OK(request.sequence.status());
-}
-
-TEST_F(CacheOrderAfterARefusal, AStepThatCannotQueueAWaitIsDroppedBehindItsLoad) {
-  engine_.Serve(Text(1, 4), stream_);
-  ASSERT_OK(engine_.cache().Clear(Tier::kDevice));
-  Request request = engine_.Begin(Text(1, 5));
-  Hold hold(device_, state_.load_gate);
-  Step step = Must(engine_.Prepare({{&request, 0}}, stream_));
-  Refuse(Call::kWait, stream_);
-  EXPECT_TRUE(DroppingWaitsFor(std::move(step), hold));
-}
-
-TEST_F(CacheOrderAfterARefusal, ARefusedLoadChangesNoSequenceAndFreesPagesBehindTheirCopy) {
-  engine_.Serve(Text(1, 4), stream_);
-  ASSERT_OK(engine_.cache().Clear(Tier::kDevice));
-  Request loading = engine_.Begin(Text(1, 5));
-  Request parent = engine_.Start(Text(2, 2), stream_);
-  Request child = parent.Fork();
-  child.Append({1});
-  ASSERT_OK(engine_.cache().Drain());
-  {
-    const Hold hold(device_, stream_);
-    Refuse(Call::kRecord, state_.load_gate);
-    EXPECT_EQ(engine_.Prepare({{&child, 1}, {&loading, 1}}, stream_).status(), InjectedError());
-    faulty_.SetHook(nullptr);
-    EXPECT_EQ(child.sequence.pages(), parent.sequence.pages());
-    EXPECT_TRUE(loading.sequence.pages().empty());
-    const OwnedStream other = Must(faulty_.device().CreateStream());
-    engine_.Serve(Text(3, 28), other);
-    EXPECT_TRUE(absl::IsDeadlineExceeded(Must(faulty_.device().Record(other)).Await(kAWhile)));
-  }
-  engine_.Run({{&child, 1}, {&loading, 1}}, stream_);
-  EXPECT_TRUE(engine_.ReadsWereRight());
 }
 
 }  // namespace

@@ -163,5 +163,69 @@ TEST_P(Sequences, AnAbandonedStepCachesNothingAndCanBeRunAgain) {
   EXPECT_TRUE(engine.ReadsWereRight());
 }
 
+TEST_P(Sequences, TheSurvivorOfTwoEqualPromptsCanHaveTheWholePool) {
+  for (const bool suspend : {false, true}) {
+    StandIn engine(MakeCache(device(), {.device_pages = 10}));
+    Request a = engine.Begin(Text(1, 16));
+    Request b = engine.Begin(Text(1, 40));
+    engine.Run({{&a, 16}, {&b, 16}}, stream());
+    if (suspend) {
+      ASSERT_OK(a.sequence.Suspend());
+    } else {
+      a = {};
+    }
+    EXPECT_EQ(engine.cache().available_pages(), 6);
+    engine.Run(b, stream());
+    EXPECT_TRUE(engine.ReadsWereRight());
+  }
+}
+
+TEST_P(Sequences, PagesOfAnOldWeightsVersionGoWithTheirLastHolder) {
+  StandIn engine(MakeCache(device()));
+  Request running = engine.Start(Text(1, 16), stream());
+  Request suspended = engine.Start(Text(2, 9), stream());
+  ASSERT_OK(suspended.sequence.Suspend());
+  Prefix pin = Must(engine.cache().Pin(Text(1, 8)));
+  ASSERT_OK(engine.cache().SetWeightsVersion("2"));
+  running = {}, suspended = {};
+  EXPECT_EQ(engine.cache().stats().device.cached_pages, 2);
+  pin = {};
+  EXPECT_EQ(engine.cache().stats().device.free_pages, 8);
+  EXPECT_EQ(engine.cache().stats().host.free_pages, 32);
+}
+
+TEST_P(Sequences, HostCopiesThatWereLostAreMadeAgainAtTheEnd) {
+  StandIn engine(MakeCache(device()));
+  Request request = engine.Start(Text(1, 17), stream());
+  ASSERT_OK(engine.cache().Clear(Tier::kHost));
+  request = {};
+  ASSERT_OK(engine.cache().Clear(Tier::kDevice));
+  EXPECT_EQ(engine.Serve(Text(1, 17), stream()), (Hit{0, 16}));
+  EXPECT_TRUE(engine.ReadsWereRight());
+}
+
+TEST_P(Sequences, OthersYieldTheirHostPagesOnlyToASuspensionThatSucceeds) {
+  StandIn engine(MakeCache(device(), {.device_pages = 32, .host_pages = 4}));
+  const Request other = engine.Start(Text(1, 16), stream());
+  Request large = engine.Begin({0});
+  large.tokens = Text(0, 30);
+  engine.Run(large, stream());
+  EXPECT_TRUE(Fails(large.sequence.Suspend(), Code::kResourceExhausted, {"needs 8", "4 can"}));
+  EXPECT_EQ(engine.cache().stats().host.evictable_pages, 0);
+  large.Truncate(16);
+  EXPECT_OK(large.sequence.Suspend());
+}
+
+// Under LRU a use shows as a refresh.
+TEST_P(Sequences, NeitherAnEndedForkNorASuspensionCountsAsAUse) {
+  StandIn engine(MakeCache(device(), {.device_pages = 4}));
+  Request older = engine.Start(Text(1, 8), stream());
+  engine.Serve(Text(2, 8), stream());
+  older.Fork();
+  ASSERT_OK(older.sequence.Suspend());
+  engine.Serve(Text(3, 8), stream());
+  EXPECT_EQ(Must(engine.cache().Lookup(Text(2, 9))), (Hit{8, 0}));
+}
+
 }  // namespace
 }  // namespace kvtier::test

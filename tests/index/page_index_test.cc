@@ -83,6 +83,18 @@ TEST(PageIndex, ReservingUnderAParentKeepsAndLinksIt) {
   EXPECT_THAT(index.Evict(99), ElementsAre(Key(2), Key(1), Key(0)));
 }
 
+TEST(PageIndex, AParentThatComesLateStillOutlastsItsDescendants) {
+  const PageIndex index = Lru(4);
+  ASSERT_OK(index.Publish(Must(index.Reserve(Chain(1, 2), Key(0))).keys));
+  ASSERT_OK(index.Publish(Must(index.Reserve(Chain(0, 3))).keys));
+  // A list in another order makes no cycle.
+  Must(index.Reserve({Key(2), Key(0)}));
+  index.Hold(Chain(1, 2));
+  EXPECT_THAT(index.Evict(1), IsEmpty());
+  ASSERT_OK(index.Release(Chain(1, 2)));
+  EXPECT_THAT(index.Evict(3), ElementsAre(Key(2), Key(1), Key(0)));
+}
+
 TEST(PageIndex, AnAbandonedPageIsNeverAHitAndCanBeWrittenAgain) {
   const PageIndex index = Lru(4);
   const Keys keys = Chain(0, 4);

@@ -62,5 +62,11 @@ TEST(Sweep, AFailedRunLeavesTheOldPlot) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
 }
 
+TEST(SweepFlags, ThoseThatItIgnoresAreNamed) {
+  const Outcome outcome = RunReplay("--sweep 10 --limit 5 --concurrency 1");
+  EXPECT_EQ(outcome.exit_status, 0);
+  EXPECT_NE(outcome.err.find("ignores --concurrency"), std::string::npos);
+}
+
 }  // namespace
 }  // namespace kvtier::test

@@ -1,0 +1,129 @@
+#include <atomic>
+#include <optional>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "cache/cache_state.h"
+#include "cache/capturable_backend.h"
+#include "cache/stand_in.h"
+#include "support/faulty_device.h"
+#include "support/hold.h"
+
+namespace kvtier::test {
+namespace {
+
+constexpr absl::Duration kAWhile = absl::Milliseconds(25);
+
+// Stream order holds when the device refuses a call, too.
+class CacheOrderAfterARefusal : public ::testing::Test {
+ protected:
+  void Refuse(Call call, Stream on) {
+    faulty_.SetHook([=](const CallInfo& made) {
+      return made.call == call && made.stream == on ? InjectedError() : absl::OkStatus();
+    });
+  }
+
+  // Whether dropping `step` blocks until `held` runs again.
+  bool DroppingWaitsFor(Step step, Hold& held) {
+    std::atomic<bool> dropped = false;
+    const std::jthread dropper([&] {
+      step = {};
+      dropped = true;
+    });
+    absl::SleepFor(kAWhile);
+    const bool waited = !dropped;
+    held.Release();
+    return waited;
+  }
+
+  const Device device_ = FreshCpuDevice();
+  const std::shared_ptr<internal::CapturableBackend> capturable_ =
+      std::make_shared<internal::CapturableBackend>(internal::Access::Impl(device_));
+  const FaultyDevice faulty_{internal::Access::Make<Device>(capturable_)};
+  const OwnedStream stream_ = Must(faulty_.device().CreateStream());
+  StandIn engine_{MakeCache(faulty_.device())};
+  const internal::CacheState& state_ = *internal::Access::Impl(engine_.cache());
+};
+
+TEST_F(CacheOrderAfterARefusal, AStepWhoseEndCannotBeRecordedIsDroppedBehindItsStream) {
+  Request request = engine_.Begin(Text(1, 4));
+  Hold hold(device_, stream_);
+  Step step = Must(engine_.Prepare({{&request, 4}}, stream_));
+  Refuse(Call::kRecord, stream_);
+  EXPECT_TRUE(DroppingWaitsFor(std::move(step), hold));
+  EXPECT_OK(request.sequence.status());
+}
+
+TEST_F(CacheOrderAfterARefusal, AStepThatCannotQueueAWaitIsDroppedBehindItsLoad) {
+  engine_.Serve(Text(1, 4), stream_);
+  ASSERT_OK(engine_.cache().Clear(Tier::kDevice));
+  Request request = engine_.Begin(Text(1, 5));
+  Hold hold(device_, state_.load_gate);
+  Step step = Must(engine_.Prepare({{&request, 0}}, stream_));
+  Refuse(Call::kWait, stream_);
+  EXPECT_TRUE(DroppingWaitsFor(std::move(step), hold));
+}
+
+TEST_F(CacheOrderAfterARefusal, ARefusedLoadChangesNoSequenceAndFreesPagesBehindTheirCopy) {
+  engine_.Serve(Text(1, 4), stream_);
+  ASSERT_OK(engine_.cache().Clear(Tier::kDevice));
+  Request loading = engine_.Begin(Text(1, 5));
+  Request parent = engine_.Start(Text(2, 2), stream_);
+  Request child = parent.Fork();
+  child.Append({1});
+  ASSERT_OK(engine_.cache().Drain());
+  {
+    const Hold hold(device_, stream_);
+    Refuse(Call::kRecord, state_.load_gate);
+    EXPECT_EQ(engine_.Prepare({{&child, 1}, {&loading, 1}}, stream_).status(), InjectedError());
+    faulty_.SetHook(nullptr);
+    EXPECT_EQ(child.sequence.pages(), parent.sequence.pages());
+    EXPECT_TRUE(loading.sequence.pages().empty());
+    const OwnedStream other = Must(faulty_.device().CreateStream());
+    engine_.Serve(Text(3, 28), other);
+    EXPECT_TRUE(absl::IsDeadlineExceeded(Must(faulty_.device().Record(other)).Await(kAWhile)));
+  }
+  engine_.Run({{&child, 1}, {&loading, 1}}, stream_);
+  EXPECT_TRUE(engine_.ReadsWereRight());
+}
+
+TEST_F(CacheOrderAfterARefusal, ACapturedStreamIsRefusedAndAStepDroppedOnItEndsAfterTheCapture) {
+  const auto is_refused = [](const auto& result) {
+    return Fails(result, absl::StatusCode::kFailedPrecondition, {"captur"});
+  };
+  engine_.Serve(Text(1, 4), stream_);
+  ASSERT_OK(engine_.cache().Clear(Tier::kDevice));
+  Request request = engine_.Begin(Text(1, 12));
+  Request next = engine_.Begin(Text(2, 4));
+  {
+    const Hold hold(device_, state_.load_gate);
+    const Step step = Must(engine_.Prepare({{&request, 8}}, stream_));
+    capturable_->BeginCapture(stream_);
+    EXPECT_TRUE(is_refused(step.WaitLayer(0, stream_)));
+    EXPECT_TRUE(is_refused(step.Wait(stream_)));
+    EXPECT_TRUE(is_refused(step.Commit(stream_)));
+  }
+  EXPECT_TRUE(is_refused(engine_.Prepare({{&next, 4}}, stream_)));
+  EXPECT_EQ(engine_.cache().available_pages(), 5);
+  capturable_->EndCapture();
+  engine_.Run(request, stream_);
+  EXPECT_OK(request.sequence.status());
+  EXPECT_TRUE(engine_.ReadsWereRight());
+}
+
+TEST_F(CacheOrderAfterARefusal, AStepDroppedDuringACaptureDoesNotOutliveTheCache) {
+  std::optional<StandIn> engine(MakeCache(faulty_.device()));
+  const DevicePool pool = engine->cache().device_pool();
+  {
+    Request request = engine->Begin(Text(1, 4));
+    const Step step = Must(engine->Prepare({{&request, 4}}, stream_));
+    capturable_->BeginCapture(stream_);
+  }
+  capturable_->EndCapture();
+  EXPECT_EQ(pool.free_pages(), 7);
+  engine.reset();
+  EXPECT_EQ(pool.free_pages(), 8);
+}
+
+}  // namespace
+}  // namespace kvtier::test
