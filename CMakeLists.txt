@@ -4,6 +4,7 @@ project(kvtier VERSION 0.1.0 LANGUAGES CXX)
 option(KVTIER_CUDA "Build the CUDA device where a toolkit is found" ON)
 option(KVTIER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_BUILD_PROGRAMS "Build the examples and kvtier-bench" ${PROJECT_IS_TOP_LEVEL})
+option(KVTIER_BUILD_PYTHON "Build the Python package where nanobind is found" OFF)
 option(KVTIER_WERROR "Treat compiler warnings as errors" OFF)
 set(KVTIER_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
 
@@ -50,6 +51,10 @@ add_subdirectory(src/cache)
 if(KVTIER_BUILD_PROGRAMS)
   add_subdirectory(benchmarks)
   add_subdirectory(examples)
+endif()
+
+if(KVTIER_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(KVTIER_BUILD_TESTS)

@@ -7,6 +7,7 @@ BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libabsl-dev libspdlog-dev libbo
   libxxhash-dev libnuma-dev liburing-dev libhiredis-dev libcli11-dev nlohmann-json3-dev
   libgtest-dev libgmock-dev)
 TEST_PACKAGES=(redis-server redis-tools)
+PYTHON_FLAGS=(-DKVTIER_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$PWD/.venv/bin/python")
 
 # Installs those of the named Debian packages that are missing. It reports on standard error.
 install_packages() {
@@ -25,6 +26,23 @@ install_packages() {
   "${as_root[@]}" apt-get update -qq >&2
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Makes the virtual environment .venv if it is missing.
+make_venv() {
+  install_packages python3 python3-dev python3-venv
+  .venv/bin/python -m pip --version &>/dev/null || python3 -m venv --clear .venv
+}
+
+# Installs into .venv what is missing of the named dependency groups of pyproject.toml.
+install_python_groups() {
+  local requirements
+  requirements=$(.venv/bin/python -c '
+import sys, tomllib
+groups = tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]
+print(*(line for name in sys.argv[1:] for line in groups[name]), sep="\n")' "$@")
+  .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check \
+    --requirement /dev/stdin <<<"$requirements" >&2
 }
 
 # configure DIR [CMAKE_FLAG...]

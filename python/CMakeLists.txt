@@ -1,0 +1,38 @@
+# The extension module. pip builds it into a wheel. Otherwise the target kvtier-python puts an
+# importable package in this build directory.
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(NOT Python_FOUND OR NOT nanobind_DIR)
+  if(SKBUILD)
+    message(FATAL_ERROR "kvtier: the package needs Python's headers (python3-dev) and nanobind")
+  endif()
+  message(STATUS "kvtier: leaving out the Python package (no Python with headers and nanobind)")
+  return()
+endif()
+find_package(nanobind CONFIG REQUIRED)
+
+# These only declare classes and pass calls on, so they are built for a quick compile. They are
+# linked last: of an inline function the linker keeps the first copy.
+set(declarations bindings/cache.cc bindings/keys.cc bindings/pools.cc bindings/transfers.cc)
+set_source_files_properties(${declarations} PROPERTIES COMPILE_OPTIONS -O0)
+nanobind_add_module(kvtier-python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+  bindings/cache_ops.cc bindings/arguments.cc bindings/interpreter.cc ${declarations})
+target_compile_definitions(kvtier-python PRIVATE KVTIER_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kvtier-python PRIVATE kvtier::kvtier absl::inlined_vector)
+# Keeps our CUDA runtime apart from PyTorch's.
+target_link_options(kvtier-python PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(kvtier-python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY kvtier)
+
+if(SKBUILD)
+  install(TARGETS kvtier-python LIBRARY DESTINATION kvtier COMPONENT python)
+else()
+  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kvtier/*.py*)
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/kvtier)
+  foreach(module ${modules})
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${CMAKE_CURRENT_BINARY_DIR}/${module}
+      SYMBOLIC)
+  endforeach()
+endif()

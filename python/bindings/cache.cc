@@ -1,0 +1,331 @@
+// KvCache and its handles.
+#include <nanobind/stl/string.h>
+
+#include <chrono>
+#include <thread>
+
+#include "keys.h"
+#include "kvtier/kv_cache.h"
+#include "pools.h"
+
+namespace kvtier::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+using PyCache = Handle<KvCache>;
+using PyPrefetch = Handle<Prefetch>;
+using PyPrefix = Handle<Prefix>;
+using PySequence = Handle<Sequence>;
+
+struct OpenStep {
+  Device device;
+  // The stream that prepared the step, which must outlive it.
+  std::shared_ptr<void> stream;
+  Step step;
+};
+using PyStep = Handle<OpenStep>;
+
+const std::initializer_list<const char*> kTiers = {"device", "host"};
+
+nb::object HitRecord(const Hit& hit) {
+  return Record("Hit", {nb::int_(hit.device_tokens), nb::int_(hit.host_tokens),
+                        nb::int_(hit.storage_tokens)});
+}
+
+nb::object TierRecord(const TierStats& tier) {
+  return Record("TierStats",
+                {nb::int_(tier.pages), nb::int_(tier.free_pages), nb::int_(tier.evictable_pages),
+                 nb::int_(tier.cached_pages), nb::int_(tier.hit_tokens), nb::int_(tier.evictions)});
+}
+
+nb::object LatencyRecord(const LatencyHistogram& latency) {
+  return Record("LatencyHistogram",
+                {ToList(latency.counts), nb::float_(absl::ToDoubleSeconds(latency.sum))});
+}
+
+nb::object StorageRecord(const StorageStats& storage) {
+  return Record("StorageStats",
+                {nb::int_(storage.queued_pages), nb::int_(storage.prefetch_pages),
+                 nb::int_(storage.hit_tokens), nb::int_(storage.stored_pages),
+                 nb::int_(storage.dropped_stores), nb::int_(storage.failed_stores),
+                 nb::int_(storage.fetched_pages), nb::int_(storage.failed_fetches),
+                 LatencyRecord(storage.store_latency), LatencyRecord(storage.fetch_latency)});
+}
+
+nb::object Stats(const PyCache& self) {
+  const CacheStats stats = self->stats();
+  return Record("CacheStats",
+                {nb::int_(stats.requests), nb::int_(stats.input_tokens), TierRecord(stats.device),
+                 TierRecord(stats.host), StorageRecord(stats.storage),
+                 nb::int_(stats.dropped_backups), LatencyRecord(stats.backup_latency),
+                 LatencyRecord(stats.load_latency), ToRecord(stats.transfers)});
+}
+
+nb::object TakeEvents(const PyCache& self) {
+  const CacheEvents feed = self->TakeEvents();
+  nb::list events;
+  for (const CacheEvent& event : feed.events) {
+    nb::object parent = nb::none();
+    if (event.parent) parent = ToBytes(*event.parent);
+    events.append(Record(
+        "CacheEvent",
+        {nb::str(event.kind == CacheEvent::Kind::kStored ? "stored" : "removed"),
+         nb::str(kTiers.begin()[static_cast<int>(event.tier)]), ToBytes(event.key), parent}));
+  }
+  return Record("CacheEvents", {events, nb::int_(feed.lost)});
+}
+
+template <auto kCall>
+auto OnTokens(const PyCache& self, nb::handle token_list, nb::handle scope_object) {
+  const auto cache = self.Get();
+  const std::vector<Token> tokens = ReadInt32s("tokens", token_list);
+  const RequestScope scope = ReadScope(scope_object);
+  return Unlocked([&] { return ((*cache).*kCall)(tokens, scope); });
+}
+
+template <auto kCall>
+PyPrefix FindPrefix(const PyCache& self, nb::handle tokens, nb::handle scope) {
+  return PyPrefix(OnTokens<kCall>(self, tokens, scope));
+}
+
+// Prefetch::Take ends the fetch, so the part of the wait that a signal may end comes before it.
+PyPrefix Take(const PyPrefetch& self, nb::handle timeout) {
+  const auto prefetch = self.Get();
+  const absl::Duration limit = ReadTimeout(timeout);
+  const auto start = std::chrono::steady_clock::now();
+  AwaitInterruptibly([&](absl::Duration slice) {
+    const auto slice_end = std::chrono::steady_clock::now() + absl::ToChronoNanoseconds(slice);
+    while (!prefetch->done()) {
+      const auto now = std::chrono::steady_clock::now();
+      if (absl::FromChrono(now - start) >= limit) break;
+      if (now >= slice_end) return absl::DeadlineExceededError("still fetching");
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    return absl::OkStatus();
+  });
+  return PyPrefix(Unlocked([&] { return prefetch->Take(absl::ZeroDuration()); }));
+}
+
+PySequence Begin(const PyCache& self, PyPrefix& prefix) {
+  const auto cache = self.Get();
+  Prefix taken = std::move(*prefix.Get());
+  prefix.Close();
+  return PySequence(Check(cache->Begin(std::move(taken))));
+}
+
+PyStep Prepare(const PyCache& self, nb::handle batch, nb::handle stream_object) {
+  const auto cache = self.Get();
+  std::vector<std::shared_ptr<Sequence>> sequences;
+  std::vector<StepItem> items;
+  for (const nb::handle row : ReadItems("batch", batch)) {
+    int64_t tokens = 0;
+    if (!nb::isinstance<nb::tuple>(row) || nb::len(row) != 2 ||
+        !nb::isinstance<PySequence>(row[0]) || !nb::try_cast(row[1], tokens)) {
+      Refuse("batch[", items.size(), "] is ", nb::repr(row).c_str(),
+             "; it must be a tuple of a Sequence and a number of tokens");
+    }
+    sequences.push_back(nb::cast<const PySequence&>(row[0]).Get());
+    items.emplace_back(*sequences.back(), tokens);
+  }
+  const Device& device = cache->device_pool().device();
+  const StreamArgument stream(device, stream_object);
+  PyStep step(OpenStep{device, ShareWithLibrary(nb::borrow(stream_object)),
+                       Unlocked([&] { return cache->Prepare(items, stream.get()); })});
+  stream.Join();
+  return step;
+}
+
+// A tensor in host memory for a step to fill.
+Tensor Output(const char* name, nb::handle object, int rank, bool may_be_int64 = false) {
+  Tensor tensor = Tensor::Borrow(name, object);
+  tensor.ExpectOn(kHost);
+  if (tensor.rank() != rank || !tensor.IsContiguous() || !tensor.HoldsIndices() ||
+      (tensor.bytes() == 8 && !may_be_int64)) {
+    tensor.Refuse(absl::StrCat("it must be contiguous, ", rank, "-D and of int32",
+                               may_be_int64 ? " or int64" : ""));
+  }
+  return tensor;
+}
+
+template <typename T = int32_t>
+absl::Span<T> SpanOf(const Tensor& tensor) {
+  return absl::MakeSpan(reinterpret_cast<T*>(tensor.data), tensor.Elements());
+}
+
+void OnStream(const PyStep& self, nb::handle stream_object,
+              absl::FunctionRef<absl::Status(const Step&, Stream)> wait) {
+  const auto open = self.Get();
+  const StreamArgument stream(open->device, stream_object);
+  Check(wait(open->step, stream.get()));
+  stream.Join();
+}
+
+void BindStep(nb::module_& module) {
+  nb::class_<PyStep, AnyHandle>(module, "Step")
+      .def_prop_ro("rows", [](const PyStep& self) { return self->step.rows(); })
+      .def_prop_ro("tokens", [](const PyStep& self) { return self->step.tokens(); })
+      .def_prop_ro("max_pages", [](const PyStep& self) { return self->step.max_pages(); })
+      .def_prop_ro("total_pages", [](const PyStep& self) { return self->step.total_pages(); })
+      .def(
+          "fill_page_tables",
+          [](const PyStep& self, nb::handle object, PageId padding) {
+            const Tensor tables = Output("tables", object, 2);
+            Check(self->step.FillPageTables(SpanOf(tables), tables.shape[1], padding));
+          },
+          "tables"_a, "padding"_a = 0)
+      .def(
+          "fill_page_tables_csr",
+          [](const PyStep& self, nb::handle offsets, nb::handle pages) {
+            Check(self->step.FillPageTablesCsr(SpanOf(Output("offsets", offsets, 1)),
+                                               SpanOf(Output("pages", pages, 1))));
+          },
+          "offsets"_a, "pages"_a)
+      .def(
+          "fill_lengths",
+          [](const PyStep& self, nb::handle lengths) {
+            Check(self->step.FillLengths(SpanOf(Output("lengths", lengths, 1))));
+          },
+          "lengths"_a)
+      .def(
+          "fill_slots",
+          [](const PyStep& self, nb::handle object) {
+            const Tensor slots = Output("slots", object, 1, /*may_be_int64=*/true);
+            Check(slots.bytes() == 8 ? self->step.FillSlots(SpanOf<int64_t>(slots))
+                                     : self->step.FillSlots(SpanOf(slots)));
+          },
+          "slots"_a)
+      .def(
+          "wait",
+          [](const PyStep& self, nb::handle stream) {
+            OnStream(self, stream, [](const Step& step, Stream on) { return step.Wait(on); });
+          },
+          "stream"_a = nb::none())
+      .def(
+          "wait_layer",
+          [](const PyStep& self, int layer, nb::handle stream) {
+            OnStream(self, stream,
+                     [layer](const Step& step, Stream on) { return step.WaitLayer(layer, on); });
+          },
+          "layer"_a, "stream"_a = nb::none())
+      .def(
+          "commit",
+          [](const PyStep& self, nb::handle stream_object) {
+            const auto open = self.Get();
+            const Stream stream = StreamArgument(open->device, stream_object).get();
+            Unlocked([&] { return open->step.Commit(stream); });
+          },
+          "stream"_a = nb::none());
+}
+
+void BindSequence(nb::module_& module) {
+  nb::class_<PyPrefetch, AnyHandle>(module, "Prefetch")
+      .def("done", [](const PyPrefetch& self) { return self->done(); })
+      .def("take", Take, "timeout"_a = nb::none());
+
+  nb::class_<PyPrefix, AnyHandle>(module, "Prefix")
+      .def_prop_ro("hit", [](const PyPrefix& self) { return HitRecord(self->hit()); })
+      .def_prop_ro("tokens", [](const PyPrefix& self) { return self->tokens(); })
+      .def(
+          "truncate", [](const PyPrefix& self, int64_t tokens) { Check(self->Truncate(tokens)); },
+          "tokens"_a);
+
+  nb::class_<PySequence, AnyHandle>(module, "Sequence")
+      .def_prop_ro("hit", [](const PySequence& self) { return HitRecord(self->hit()); })
+      .def_prop_ro("cached_tokens", [](const PySequence& self) { return self->cached_tokens(); })
+      .def_prop_ro("computed_tokens",
+                   [](const PySequence& self) { return self->computed_tokens(); })
+      .def_prop_ro("known_tokens", [](const PySequence& self) { return self->known_tokens(); })
+      .def_prop_ro("pages", [](const PySequence& self) { return ToList(self->pages()); })
+      .def("check", [](const PySequence& self) { Check(self->status()); })
+      .def(
+          "append",
+          [](const PySequence& self, nb::handle tokens) {
+            Check(self->Append(ReadInt32s("tokens", tokens)));
+          },
+          "tokens"_a)
+      .def(
+          "truncate", [](const PySequence& self, int64_t tokens) { Check(self->Truncate(tokens)); },
+          "tokens"_a)
+      .def("fork", [](const PySequence& self) { return PySequence(Check(self->Fork())); })
+      .def("suspend", [](const PySequence& self) {
+        const auto sequence = self.Get();
+        Unlocked([&] { return sequence->Suspend(); });
+      });
+}
+
+void Construct(PyCache* self, const PyDevicePool& device_pool, const PyHostPool& host_pool,
+               nb::handle identity, const std::string& backup, const std::string& eviction,
+               int64_t max_events, int64_t staging_bytes, const std::string& path,
+               int max_kernel_blocks, nb::handle store, int64_t max_queued_pages,
+               int64_t max_prefetch_pages, double store_timeout, int fetch_threads) {
+  KvCacheOptions options;
+  options.identity = ReadIdentity(identity);
+  options.backup = static_cast<BackupPolicy>(
+      Choose("backup", backup, {"write_through", "write_back", "selective"}));
+  options.eviction = ReadEviction(eviction);
+  options.transfer = ReadTransferOptions(staging_bytes, path, max_kernel_blocks);
+  options.max_events = max_events;
+  options.storage = {store.is_none() ? nullptr : ReadStore("store", store), max_queued_pages,
+                     max_prefetch_pages, absl::Seconds(store_timeout), fetch_threads};
+  new (self) PyCache(
+      WithPools(device_pool, host_pool, [&](const DevicePool& device, const HostPool& host) {
+        return KvCache::Create(device, host, options);
+      }));
+}
+
+}  // namespace
+
+void BindCache(nb::module_& module) {
+  BindSequence(module);
+  BindStep(module);
+  nb::class_<PyCache, AnyHandle>(module, "KvCache", nb::is_weak_referenceable())
+      .def("__init__", Construct, "device_pool"_a, "host_pool"_a, nb::kw_only(),
+           "identity"_a = nb::none(), "backup"_a = "write_through", "eviction"_a = "learned",
+           "max_events"_a = 0, "staging_bytes"_a = TransferOptions().staging_bytes,
+           "path"_a = "auto", "max_kernel_blocks"_a = 0, "store"_a = nb::none(),
+           "max_queued_pages"_a = 0, "max_prefetch_pages"_a = 0,
+           "store_timeout"_a = absl::ToDoubleSeconds(StorageOptions().timeout),
+           "fetch_threads"_a = StorageOptions().fetch_threads)
+      .def(
+          "prefetch",
+          [](const PyCache& self, nb::handle tokens, nb::handle scope) {
+            return PyPrefetch(OnTokens<&KvCache::StartPrefetch>(self, tokens, scope));
+          },
+          "tokens"_a, "scope"_a = nb::none())
+      .def("match", FindPrefix<&KvCache::Match>, "tokens"_a, "scope"_a = nb::none())
+      .def("pin", FindPrefix<&KvCache::Pin>, "tokens"_a, "scope"_a = nb::none())
+      .def(
+          "lookup",
+          [](const PyCache& self, nb::handle tokens, nb::handle scope) {
+            return HitRecord(OnTokens<&KvCache::Lookup>(self, tokens, scope));
+          },
+          "tokens"_a, "scope"_a = nb::none())
+      .def("begin", Begin, "prefix"_a)
+      .def("prepare", Prepare, "batch"_a, "stream"_a = nb::none())
+      .def_prop_ro("available_pages", [](const PyCache& self) { return self->available_pages(); })
+      .def(
+          "set_weights_version",
+          [](const PyCache& self, nb::handle version) {
+            Check(self->SetWeightsVersion(ReadText("version", version)));
+          },
+          "version"_a)
+      .def(
+          "clear",
+          [](const PyCache& self, const std::string& tier) {
+            Check(self->Clear(static_cast<Tier>(Choose("tier", tier, kTiers))));
+          },
+          "tier"_a)
+      .def(
+          "drain",
+          [](const PyCache& self, nb::handle timeout) {
+            const auto cache = self.Get();
+            AwaitInterruptibly([&](absl::Duration slice) { return cache->Drain(slice); },
+                               ReadTimeout(timeout));
+          },
+          "timeout"_a = nb::none())
+      .def("stats", Stats)
+      .def("take_events", TakeEvents);
+}
+
+}  // namespace kvtier::python

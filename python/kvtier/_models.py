@@ -1,0 +1,121 @@
+"""What PrefixCache must know of a Hugging Face model: whether it can serve it, and its shape."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
+
+from kvtier._core import KvGeometry
+from kvtier.errors import InvalidArgumentError
+
+# Arguments of generate() that are no settings of GenerationConfig, and leave the KV alone.
+_HARMLESS_ARGUMENTS = {
+    "generation_config",
+    "logits_processor",
+    "prefix_allowed_tokens_fn",
+    "stopping_criteria",
+    "streamer",
+    "tokenizer",
+}
+# Settings under which the KV that generate() leaves is not that of the one sequence it returns,
+# each with its values that mean "off".
+_UNSUPPORTED_SETTINGS: dict[str, tuple[object, ...]] = {
+    "assistant_early_exit": (None,),
+    "cache_implementation": (None,),
+    "num_beams": (None, 1),
+    "num_return_sequences": (None, 1),
+    "penalty_alpha": (None, 0),
+    "prefill_chunk_size": (None,),
+    "prompt_lookup_num_tokens": (None,),
+    "token_healing": (None, False),
+    "use_cache": (None, True),
+    "use_mtp": (None, False),
+}
+
+
+def cache_keyword(model: PreTrainedModel) -> str:
+    """The argument that takes the KV, which transformers has renamed."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def _refusal(model: PreTrainedModel, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"model is a {type(model).__name__}, which {reason}")
+
+
+def _check_architecture(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder:
+        raise _refusal(model, "has an encoder; only decoder-only models are supported")
+    rule = "every layer must keep K and V for all tokens"
+    if getattr(model, "_is_stateful", False):
+        raise _refusal(model, f"has recurrent layers; {rule}")
+    for index, layer in enumerate(DynamicCache(config=model.config).layers):
+        if type(layer) is not DynamicLayer:
+            kind = "sliding-window" if getattr(layer, "is_sliding", False) else type(layer).__name__
+            kind = "recurrent" if "LinearAttention" in kind else kind
+            raise _refusal(model, f"has a {kind} layer (layer {index}); {rule}")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):
+        if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
+            kind = parameters["rope_type"]
+            raise _refusal(model, f"has {kind} RoPE, so that a prefix's KV depends on what follows")
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def probe(model: PreTrainedModel, page_size: int) -> tuple[KvGeometry, torch.device]:
+    """Runs one token through the model, since configurations name their sizes in many ways."""
+    _check_architecture(model)
+    kv = DynamicCache(config=model.config)
+    token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    model(token, use_cache=True, **{cache_keyword(model): kv})
+    if not kv.layers or any(layer.get_seq_length() != 1 for layer in kv.layers):
+        raise _refusal(model, "does not keep one K and V for each token in each layer")
+    keys, values = kv.layers[0].keys, kv.layers[0].values
+    for index, layer in enumerate(kv.layers):
+        for tensor, first in ((layer.keys, keys), (layer.values, values)):
+            like_first = tensor.shape == first.shape and tensor.shape[1] == keys.shape[1]
+            if not like_first or (tensor.dtype, tensor.device) != (keys.dtype, keys.device):
+                raise _refusal(model, f"has KV of another shape, dtype or device in layer {index}")
+    geometry = KvGeometry.mha(
+        layers=len(kv.layers),
+        kv_heads=keys.shape[1],
+        head_dim=keys.shape[3],
+        value_head_dim=values.shape[3],
+        dtype=keys.dtype,
+        page_size=page_size,
+    )
+    return geometry, keys.device
+
+
+def fingerprint(model: PreTrainedModel) -> str:
+    """A SHA-256 of the configuration and all weights."""
+    config = model.config.to_dict()
+    for incidental in ("_name_or_path", "transformers_version"):
+        config.pop(incidental, None)
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode())
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def check_generate_arguments(model: PreTrainedModel, arguments: Mapping[str, Any]) -> None:
+    if model.training:
+        raise _refusal(model, "is in training mode; call model.eval()")
+    settings = vars(GenerationConfig())
+    for name, value in arguments.items():
+        if value is not None and name not in settings and name not in _HARMLESS_ARGUMENTS:
+            raise InvalidArgumentError(f"{name} is not supported: the KV must follow from tokens")
+    given = arguments.get("generation_config")
+    for name, off in _UNSUPPORTED_SETTINGS.items():
+        value = getattr(given, name, None)
+        if value is None:
+            value = getattr(model.generation_config, name, None)
+        value = arguments.get(name, value)
+        if value not in off:
+            raise InvalidArgumentError(f"{name} is {value!r}; PrefixCache needs {off[-1]!r}")

@@ -1,0 +1,121 @@
+"""Statistics for Prometheus: `REGISTRY.register(Collector(cache))`."""
+
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from prometheus_client import registry
+from prometheus_client.core import Metric
+
+from kvtier.errors import FailedPreconditionError
+from kvtier.records import CacheStats, LatencyHistogram, TransferStats
+
+
+class _Source(Protocol):
+    def stats(self) -> CacheStats | TransferStats: ...
+
+
+class Collector(registry.Collector):
+    """Reads a KvCache, a TransferEngine or a PrefixCache at each scrape.
+
+    It does not keep `source` alive, and reports nothing once that is closed. Collectors with
+    different `labels` can share a registry.
+    """
+
+    def __init__(self, source: _Source, *, labels: Mapping[str, str] | None = None) -> None:
+        self._source = weakref.ref(source)
+        self._labels = dict(labels or {})
+
+    def describe(self) -> list[Metric]:
+        """Claims no names, so that the registry accepts a second collector."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        source = self._source()
+        if source is None:
+            return
+        try:
+            stats = source.stats()
+        except FailedPreconditionError:
+            return
+        if isinstance(stats, CacheStats):
+            yield from self._requests(stats)
+            yield from self._tiers(stats)
+            yield from self._storage(stats)
+            stats = stats.transfers
+        yield from self._transfers(stats)
+
+    def _metric(
+        self, name: str, text: str, values: float | Mapping[str, float], label: str = ""
+    ) -> Metric:
+        """A counter if `name` ends in _total, or else a gauge."""
+        family = name.removesuffix("_total")
+        metric = Metric(f"kvtier_{family}", text, "gauge" if family == name else "counter")
+        if isinstance(values, Mapping):
+            for key, value in values.items():
+                metric.add_sample(f"kvtier_{name}", {**self._labels, label: key}, value)
+        else:
+            metric.add_sample(f"kvtier_{name}", self._labels, values)
+        return metric
+
+    def _requests(self, stats: CacheStats) -> Iterator[Metric]:
+        yield self._metric("requests_total", "Sequences begun", stats.requests)
+        yield self._metric("input_tokens_total", "Tokens of their prompts", stats.input_tokens)
+        hits = {tier: getattr(stats, tier).hit_tokens for tier in ("device", "host", "storage")}
+        yield self._metric("hit_tokens_total", "Prompt tokens found cached", hits, "tier")
+        yield self._latencies(
+            backup=stats.backup_latency,
+            load=stats.load_latency,
+            store=stats.storage.store_latency,
+            fetch=stats.storage.fetch_latency,
+        )
+
+    def _tiers(self, stats: CacheStats) -> Iterator[Metric]:
+        for name, text in {
+            "pages": "Pages of the pool",
+            "free_pages": "Pages that hold nothing",
+            "evictable_pages": "Cached pages that nothing holds",
+            "cached_pages": "Pages that a request can find",
+            "evictions_total": "Pages evicted",
+        }.items():
+            field = name.removesuffix("_total")
+            values = {"device": getattr(stats.device, field), "host": getattr(stats.host, field)}
+            yield self._metric(name, text, values, "tier")
+        yield self._metric("dropped_backups_total", "Pages not backed up", stats.dropped_backups)
+
+    def _storage(self, stats: CacheStats) -> Iterator[Metric]:
+        for name, text in {
+            "queued_pages": "Pages that wait to be stored",
+            "prefetch_pages": "Host pages that prefetches hold",
+            "stored_pages_total": "Pages stored",
+            "dropped_stores_total": "Pages lost before their turn to be stored",
+            "failed_stores_total": "Pages that the store did not take",
+            "fetched_pages_total": "Pages fetched",
+            "failed_fetches_total": "Pages that the store listed but did not deliver",
+        }.items():
+            value = getattr(stats.storage, name.removesuffix("_total"))
+            yield self._metric(f"storage_{name}", text, value)
+
+    def _transfers(self, stats: TransferStats) -> Iterator[Metric]:
+        for name, field, text in (
+            ("transfers_total", "transfers", "Transfers queued"),
+            ("failed_transfers_total", "failed_transfers", "Transfers that ended with an error"),
+            ("transfer_bytes_total", "bytes", "Bytes of the transfers queued"),
+            ("transfer_busy_seconds_total", "busy_seconds", "Time of transfers on the device"),
+            ("transfer_mean_run_pages", "mean_run_pages", "Mean run of adjacent host pages"),
+        ):
+            values = {"backup": getattr(stats.backup, field), "load": getattr(stats.load, field)}
+            yield self._metric(name, text, values, "direction")
+
+    def _latencies(self, **histograms: LatencyHistogram) -> Metric:
+        name = "kvtier_latency_seconds"
+        metric = Metric(name, "Time from queueing an operation to its end", "histogram")
+        for operation, histogram in histograms.items():
+            labels = {**self._labels, "operation": operation}
+            bounds = [str(2**i / 1e6) for i in range(len(histogram.counts) - 1)] + ["+Inf"]
+            for bound, count in zip(bounds, itertools.accumulate(histogram.counts), strict=True):
+                metric.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
+            metric.add_sample(f"{name}_count", labels, sum(histogram.counts))
+            metric.add_sample(f"{name}_sum", labels, histogram.sum_seconds)
+        return metric

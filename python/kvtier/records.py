@@ -1,0 +1,174 @@
+"""Plain values that calls take and return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Plane:
+    """One kind of data of one layer: K, V, an MLA latent, a block of fp8 scales.
+
+    With `token_rows` a page is one equal row for each token. Otherwise it moves only as a whole.
+    """
+
+    layer: int
+    page_bytes: int
+    token_rows: bool = False
+    role: Literal["key", "value", "latent", "other"] = "other"
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """Whose KV a page holds. `first_layer` is for pipeline parallelism."""
+
+    model: str | bytes = ""
+    weights_version: str | bytes = ""
+    rank: int = 0
+    ranks: int = 1
+    first_layer: int = 0
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a sound, for which `tokens` tokens from `position` on are placeholders."""
+
+    digest: str | bytes
+    position: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class RequestScope:
+    """What, besides its tokens, decides a request's KV or who may share it.
+
+    `adapter` is a digest or version of the adapter's content. Only equal salts share pages.
+    """
+
+    adapter: str | bytes = ""
+    salt: str | bytes = ""
+    media: Sequence[Media] = ()
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """The keys to write, with the page of each and its position in the list that was given."""
+
+    keys: list[bytes]
+    pages: list[int]
+    positions: list[int]
+    unplaced: int
+    """How many keys at the end were left out because every page was held."""
+    evicted: list[bytes]
+
+
+@dataclass(frozen=True)
+class PageIndexStats:
+    pages: int
+    free_pages: int
+    evictable_pages: int
+    evictions: int
+
+
+@dataclass(frozen=True)
+class Hit:
+    """The leading tokens of a request that need no compute, by the fastest tier that has them."""
+
+    device_tokens: int
+    host_tokens: int
+    storage_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.device_tokens + self.host_tokens + self.storage_tokens
+
+
+@dataclass(frozen=True)
+class LaneStats:
+    """Totals for one direction."""
+
+    transfers: int
+    failed_transfers: int
+    direct_bytes: int
+    staged_bytes: int
+    mapped_bytes: int
+    busy_seconds: float
+    mean_run_pages: float
+
+    @property
+    def bytes(self) -> int:
+        return self.direct_bytes + self.staged_bytes + self.mapped_bytes
+
+
+@dataclass(frozen=True)
+class TransferStats:
+    device_bytes: int
+    staging_bytes: int
+    backup: LaneStats
+    load: LaneStats
+
+
+@dataclass(frozen=True)
+class LatencyHistogram:
+    """Bucket i counts times below 2**i microseconds that no earlier bucket counts.
+
+    The last bucket also takes all longer times.
+    """
+
+    counts: list[int]
+    sum_seconds: float
+
+
+@dataclass(frozen=True)
+class TierStats:
+    pages: int
+    free_pages: int
+    evictable_pages: int
+    cached_pages: int
+    hit_tokens: int
+    evictions: int
+
+
+@dataclass(frozen=True)
+class StorageStats:
+    queued_pages: int
+    prefetch_pages: int
+    hit_tokens: int
+    stored_pages: int
+    dropped_stores: int
+    failed_stores: int
+    fetched_pages: int
+    failed_fetches: int
+    store_latency: LatencyHistogram
+    fetch_latency: LatencyHistogram
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    requests: int
+    input_tokens: int
+    device: TierStats
+    host: TierStats
+    storage: StorageStats
+    dropped_backups: int
+    backup_latency: LatencyHistogram
+    load_latency: LatencyHistogram
+    transfers: TransferStats
+
+
+@dataclass(frozen=True)
+class CacheEvent:
+    """A page has entered or left a tier. A request's first page has no parent."""
+
+    kind: Literal["stored", "removed"]
+    tier: Literal["device", "host"]
+    key: bytes
+    parent: bytes | None
+
+
+@dataclass(frozen=True)
+class CacheEvents:
+    """Oldest first. `lost` counts older events that overflowed the feed."""
+
+    events: list[CacheEvent]
+    lost: int
