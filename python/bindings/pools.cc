@@ -195,7 +195,7 @@ void Free(const PyPool& self, nb::handle pages, nb::handle after) {
   const Pool& pool = held->pool();
   const std::vector<PageId> ids = ReadInt32s("pages", pages);
   if (nb::isinstance<PyTransfer>(after)) {
-    Check(pool.Free(ids, Event(*nb::cast<const PyTransfer&>(after).transfer.Get())));
+    Check(pool.Free(ids, *nb::cast<const PyTransfer&>(after).transfer.Get()));
   } else {
     Check(pool.Free(ids, StreamArgument(pool.device(), after).get()));
   }
@@ -218,7 +218,8 @@ void BindDevice(nb::module_& module) {
       .def_prop_ro("device", [](const DeviceStream& self) { return self.device.name(); })
       .def_prop_ro("handle",
                    [](const DeviceStream& self) {
-                     return reinterpret_cast<uintptr_t>(Stream(self.stream).native());
+                     const Stream stream = self.stream;
+                     return reinterpret_cast<uintptr_t>(stream.native());
                    })
       .def(
           "synchronize",

@@ -14,10 +14,10 @@ using nb::literals::operator""_a;
 // Keeps index tensors on the device alive until the transfers that read them have ended.
 class ListKeeper {
  public:
-  void Keep(const Transfer& transfer, std::shared_ptr<void> lists) {
+  void Keep(const Event& end, std::shared_ptr<void> lists) {
     {
       std::lock_guard lock(mutex_);
-      kept_.emplace_back(Event(transfer), std::move(lists));
+      kept_.emplace_back(end, std::move(lists));
     }
     DropEnded();  // this transfer's end may have been reported already
   }

@@ -50,6 +50,7 @@ def test_a_prompt_is_found_in_each_tier(device, tmp_path):
     engine = Engine(device, store=url)
     assert engine.serve(PROMPT) == Hit(0, 0, 0)
     assert engine.serve(PROMPT) == Hit(12, 0, 0)
+    engine.cache.drain()
     engine.cache.clear("device")
     for plane in planes(engine.pool):
         plane.zero_()

@@ -1,5 +1,7 @@
 """PrefixCache on small, randomly initialised models."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -72,6 +74,17 @@ def test_a_prompt_longer_than_the_device_pool_is_cached_in_part(device):
     for _ in range(2):
         assert torch.equal(cache.generate(prompt, max_new_tokens=4), expected)
     assert cached_tokens(cache, prompt) == 32
+
+
+def test_threads_share_pools_that_are_too_small_for_all(device):
+    model = make_model(device=device)
+    cache = PrefixCache(model, device_bytes=5 * PAGE_BYTES, host_bytes=16 * PAGE_BYTES)
+    prompts = [make_prompt(50, device) for _ in range(4)]
+    expected = [model.generate(prompt, max_new_tokens=4).tolist() for prompt in prompts]
+    with ThreadPoolExecutor(4) as threads:
+        outputs = threads.map(lambda prompt: cache.generate(prompt, max_new_tokens=4), prompts * 8)
+        assert [output.tolist() for output in outputs] == expected * 8
+    assert cache.cache.available_pages == 5
 
 
 def test_a_store_serves_only_the_weights_that_filled_it(device, tmp_path):
