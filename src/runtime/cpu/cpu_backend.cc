@@ -1,5 +1,6 @@
 #include "runtime/cpu/cpu_backend.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -48,11 +49,15 @@ std::shared_ptr<Backend> CpuBackend::Shared() {
 
 absl::StatusOr<std::shared_ptr<std::byte>> CpuBackend::Allocate(MemoryKind kind, int64_t bytes) {
   const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // Scattered fragments of a large pool would miss the TLB on every small page.
+  constexpr int64_t kHugePage = 2 * kMiB;
+  const bool large = bytes >= 32 * kHugePage;
   void* memory = nullptr;
-  if (bytes > physical || posix_memalign(&memory, 256, bytes) != 0) {
+  if (bytes > physical || posix_memalign(&memory, large ? kHugePage : 256, bytes) != 0) {
     return absl::ResourceExhaustedError(
         absl::StrCat("cannot allocate ", bytes, " bytes on a machine with ", physical));
   }
+  if (large) madvise(memory, bytes, MADV_HUGEPAGE);
   const AddressRange range = {static_cast<std::byte*>(memory),
                               static_cast<std::byte*>(memory) + bytes};
   std::shared_ptr<std::byte> owner(range.begin, [backend = self(), range](std::byte* begin) {
