@@ -189,11 +189,10 @@ void StorageTier::RunStore(const StoreJob& job, Lock& lock) {
   const std::vector<absl::Status> listed = Contains(job.keys, lock);
   std::vector<PageKey> missing;
   for (size_t i = 0; i < listed.size(); ++i) {
-    if (absl::IsNotFound(listed[i]) || (listed[i].ok() && unreadable_.contains(job.keys[i]))) {
-      missing.push_back(job.keys[i]);
-    } else if (!listed[i].ok() && job.backup) {
-      CountFailedStore(listed[i]);
-    }
+    // A new page is written even if the look-up failed: another store of a stack may take it.
+    const bool wanted = listed[i].ok() ? unreadable_.contains(job.keys[i])
+                                       : absl::IsNotFound(listed[i]) || job.backup != nullptr;
+    if (wanted) missing.push_back(job.keys[i]);
   }
   // Last pages first: the host evicts them first, and a store should too.
   for (absl::Span<const PageKey> left = missing;

@@ -108,6 +108,39 @@ TEST_P(CacheStorage, AHitSpansAllThreeTiersAndNoPageIsStoredTwice) {
   EXPECT_EQ(stats.stored_pages, 0);
 }
 
+class UnreachableStore final : public PageStore {
+  static void Refuse(absl::Span<absl::Status> results) {
+    for (absl::Status& result : results) result = absl::UnavailableError("down");
+  }
+  void DoContains(absl::Span<const std::string_view>, absl::Time,
+                  absl::Span<absl::Status> results) override {
+    Refuse(results);
+  }
+  void DoGet(absl::Span<const Read>, absl::Time, absl::Span<absl::Status> results) override {
+    Refuse(results);
+  }
+  void DoPut(absl::Span<const Write>, absl::Time, absl::Span<absl::Status> results) override {
+    Refuse(results);
+  }
+  void DoErase(absl::Span<const std::string_view>, absl::Time,
+               absl::Span<absl::Status> results) override {
+    Refuse(results);
+  }
+};
+
+TEST_P(CacheStorage, AStoreThatIsDownKeepsNoPageFromTheRestOfItsStack) {
+  const auto down = std::make_shared<UnreachableStore>();
+  int text = 0;
+  for (const auto& stack : {Must(StackStores({store_, down})), Must(StackStores({down, store_}))}) {
+    CacheSpec spec{.device_pages = 16, .host_pages = 64};
+    spec.storage.store = stack;
+    StandIn engine = NewEngine(spec);
+    engine.Serve(Text(++text, 8), stream());
+    EmptyMemory(engine.cache());
+    EXPECT_EQ(FetchAndRun(engine, Text(text, 9)), (Hit{0, 0, 8}));
+  }
+}
+
 TEST_P(CacheStorage, BackupsReachStorageWithNoFurtherCall) {
   StandIn engine = NewEngine();
   const Request running = engine.Start(Text(1, 32), stream());
