@@ -12,6 +12,7 @@
 #include "cache/storage_tier.h"
 #include "cache/transfer_monitor.h"
 #include "core/access.h"
+#include "core/arithmetic.h"
 #include "kvtier/cache_ops.h"
 #include "kvtier/kv_cache.h"
 #include "runtime/backend.h"
@@ -41,7 +42,7 @@ struct CacheState : std::enable_shared_from_this<CacheState> {
   CacheState(Parts parts, const KvCacheOptions& options);
 
   // The pages that `tokens` take, the last one perhaps in part.
-  int64_t PagesFor(int64_t tokens) const { return (tokens + page_size - 1) / page_size; }
+  int64_t PagesFor(int64_t tokens) const { return DivideUp(tokens, page_size); }
 
   // The point behind what `stream` holds, for callers that cannot report an error. If none can be
   // recorded, this waits for the stream instead and returns null.
