@@ -29,9 +29,11 @@ set_target_properties(kvtier-python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_
 if(SKBUILD)
   install(TARGETS kvtier-python LIBRARY DESTINATION kvtier COMPONENT python)
 else()
-  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kvtier/*.py*)
-  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/kvtier)
+  file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+    kvtier/*.py kvtier/*.pyi kvtier/*.typed)
   foreach(module ${modules})
+    get_filename_component(package ${module} DIRECTORY)
+    file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${package})
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${module} ${CMAKE_CURRENT_BINARY_DIR}/${module}
       SYMBOLIC)
   endforeach()
