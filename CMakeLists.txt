@@ -1,10 +1,14 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvtier VERSION 0.1.0 LANGUAGES CXX)
+project(kvtier VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "A KV cache for LLM serving, across GPU memory, pinned host memory and storage")
 
 option(KVTIER_CUDA "Build the CUDA device where a toolkit is found" ON)
+option(KVTIER_LIBURING "Use io_uring in the disk store where liburing is found" ON)
+option(KVTIER_HIREDIS "Build the Valkey store where hiredis is found" ON)
 option(KVTIER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_BUILD_PROGRAMS "Build the examples and kvtier-bench" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_BUILD_PYTHON "Build the Python package where nanobind is found" OFF)
+option(KVTIER_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_WERROR "Treat compiler warnings as errors" OFF)
 set(KVTIER_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
 
@@ -21,14 +25,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/Cuda.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Exports.cmake)
 include(cmake/Warnings.cmake)
-
-find_package(Threads REQUIRED)
-find_package(absl REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(Boost 1.74 REQUIRED)
-find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
-find_package(PkgConfig REQUIRED)
 
 add_library(kvtier)
 add_library(kvtier::kvtier ALIAS kvtier)
@@ -37,6 +36,9 @@ target_include_directories(kvtier PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 target_link_libraries(kvtier
   PUBLIC absl::span absl::status absl::statusor absl::strings absl::time
   PRIVATE absl::flat_hash_map absl::flat_hash_set absl::str_format Threads::Threads)
+if(BUILD_SHARED_LIBS)
+  kvtier_export_public_symbols(kvtier)
+endif()
 
 add_subdirectory(src/core)
 add_subdirectory(src/runtime)
@@ -60,4 +62,11 @@ endif()
 if(KVTIER_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(KVTIER_INSTALL)
+  include(cmake/Install.cmake)
+  if(PROJECT_IS_TOP_LEVEL)
+    include(cmake/Packages.cmake)
+  endif()
 endif()

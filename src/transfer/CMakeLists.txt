@@ -9,4 +9,4 @@ target_sources(kvtier PRIVATE
   topology.cc
   transfer.cc
   transfer_engine.cc)
-target_link_libraries(kvtier PRIVATE Boost::headers)
+target_link_libraries(kvtier PRIVATE $<BUILD_INTERFACE:Boost::headers>)

@@ -5,7 +5,7 @@ kvtier_add_test(storage conformance_test.cc disk_fault_test.cc disk_test.cc host
 add_library(kvtier_storage_fuzzer OBJECT reader_fuzzer.cc)
 target_include_directories(kvtier_storage_fuzzer
   PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(kvtier_storage_fuzzer PUBLIC kvtier)
+target_link_libraries(kvtier_storage_fuzzer PUBLIC kvtier_internals)
 if(KVTIER_SANITIZE MATCHES "fuzzer-no-link")
   add_executable(kvtier-storage-fuzzer)
   target_link_libraries(kvtier-storage-fuzzer PRIVATE kvtier_storage_fuzzer)

@@ -3,7 +3,7 @@ add_library(kvtier_test_support OBJECT devices.cc faulty_device.cc hold.cc statu
 set_source_files_properties(devices.cc PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(kvtier_test_support
   PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(kvtier_test_support PUBLIC kvtier GTest::gmock absl::str_format)
+target_link_libraries(kvtier_test_support PUBLIC kvtier_internals GTest::gmock absl::str_format)
 # The test programs reuse the precompiled header, which needs the same flags on both sides.
 target_compile_options(kvtier_test_support PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-fPIC>)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF PARENT_SCOPE)

@@ -1,0 +1,30 @@
+# Finds the library's dependencies. kvtierConfig.cmake.in finds them again for its users.
+find_package(Threads REQUIRED)
+# A parent project may have built these itself.
+if(NOT TARGET absl::status)
+  find_package(absl REQUIRED)
+endif()
+if(NOT TARGET spdlog::spdlog)
+  find_package(spdlog REQUIRED)
+endif()
+find_package(Boost 1.74 REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+find_package(PkgConfig REQUIRED)
+
+# Makes the target PkgConfig::kvtier_NAME, and lists NAME in kvtier_modules, if pkg-config has it.
+macro(kvtier_find_module name version)
+  pkg_check_modules(kvtier_${name} ${ARGN} IMPORTED_TARGET ${name}>=${version})
+  if(kvtier_${name}_FOUND)
+    list(APPEND kvtier_modules ${name})
+  endif()
+endmacro()
+
+set(kvtier_modules "")
+kvtier_find_module(numa 2 REQUIRED)
+kvtier_find_module(libxxhash 0.8 REQUIRED)
+if(KVTIER_LIBURING)
+  kvtier_find_module(liburing 0)
+endif()
+if(KVTIER_HIREDIS)
+  kvtier_find_module(hiredis 0.14)
+endif()
