@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -21,9 +22,7 @@ struct LatencyHistogram {
   std::array<int64_t, kBuckets> counts{};
   absl::Duration sum;
 
-  int64_t count() const;
-  // The upper bound of the bucket that holds this quantile, from 0 to 1. Zero if there is none.
-  absl::Duration Quantile(double quantile) const;
+  int64_t count() const { return std::accumulate(counts.begin(), counts.end(), int64_t{0}); }
 };
 
 struct TierStats {

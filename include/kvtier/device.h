@@ -32,7 +32,8 @@ class Stream {
   void* native_ = nullptr;
 };
 
-// Keeps a stream alive. Work that is queued when the last copy is dropped still runs.
+// Keeps a stream alive. Copies share it, and work that is queued when the last one is dropped still
+// runs. Thread-safe.
 class OwnedStream {
  public:
   OwnedStream() = default;
@@ -47,7 +48,8 @@ class OwnedStream {
   std::shared_ptr<void> owner_;
 };
 
-// A point in a stream. `Event()` is a point that has always been reached. Thread-safe.
+// A point in a stream, which may outlive the stream. `Event()` is a point that has always been
+// reached. Copies share the point. Thread-safe.
 class Event {
  public:
   Event() = default;
@@ -66,7 +68,8 @@ class Event {
   std::shared_ptr<internal::EventState> impl_;
 };
 
-// Device memory or pinned host memory. Dropping the last copy waits for the device, then frees it.
+// Device memory or pinned host memory. Copies share it. Dropping the last one, on any thread, waits
+// for the device and then frees it.
 class Buffer {
  public:
   Buffer() = default;
@@ -96,7 +99,7 @@ class Device {
   // The names of the devices present: "cpu", then each GPU.
   static std::vector<std::string> List();
 
-  // "cpu" or "cuda:N".
+  // "cpu" or "cuda:N". Like the description, valid while the device lives.
   const std::string& name() const;
   // The hardware's own name, such as "NVIDIA H100 80GB HBM3".
   const std::string& description() const;

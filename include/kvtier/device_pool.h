@@ -18,12 +18,12 @@ struct DevicePoolOptions {
 // KV pages in device memory.
 class DevicePool : public Pool {
  public:
-  // Allocates zeroed memory, each plane an array of contiguous pages.
+  // Allocates memory, each plane an array of contiguous pages, and waits until it is zeroed.
   static absl::StatusOr<DevicePool> Create(const Device& device, const KvGeometry& geometry,
                                            const DevicePoolOptions& options);
   // Uses the engine's device memory as it is.
   static absl::StatusOr<DevicePool> Borrow(const Device& device, const KvGeometry& geometry,
-                                           BorrowedMemory memory, bool padding_page = false);
+                                           BorrowedMemory memory);
 
  private:
   explicit DevicePool(std::shared_ptr<internal::PoolState> impl) : Pool(std::move(impl)) {}

@@ -14,6 +14,7 @@ namespace kvtier {
 enum class DType { kFloat32, kFloat16, kBFloat16, kFloat8E4M3, kFloat8E5M2 };
 
 int DTypeBytes(DType dtype);
+// A static string, such as "bf16".
 const char* DTypeName(DType dtype);
 
 // The order of one page of K or V, for P tokens and H heads of D elements.
@@ -73,7 +74,7 @@ struct MlaShape {
   bool operator==(const MlaShape&) const = default;
 };
 
-// What one page holds. An immutable value.
+// What one page holds. An immutable value, which any thread may read.
 class KvGeometry {
  public:
   static constexpr int kMaxPlanes = 4096;

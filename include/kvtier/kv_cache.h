@@ -55,7 +55,7 @@ struct KvCacheOptions {
   // For both tiers, each of which evicts on its own.
   EvictionPolicy eviction = EvictionPolicy::kLearned;
   // Its observer must not call the cache or own one of its handles.
-  TransferOptions transfer{};
+  TransferEngineOptions transfer{};
   // How many events the feed keeps for TakeEvents, up to 2^24. 0 turns it off.
   int64_t max_events = 0;
   StorageOptions storage{};

@@ -41,7 +41,8 @@ struct RequestScope {
   std::vector<Media> media{};
 };
 
-// Derives page keys, equal in every process and on every machine. An immutable value.
+// Derives page keys, equal in every process and on every machine. An immutable value, which any
+// thread may use. It keeps none of its arguments.
 class PageHasher {
  public:
   static absl::StatusOr<PageHasher> Create(const ModelIdentity& identity,

@@ -12,6 +12,10 @@
 
 namespace kvtier {
 
+namespace internal {
+struct PageIndexState;
+}
+
 enum class EvictionPolicy {
   kLearned,  // learns from the traffic which pages are used again
   kLru,
@@ -86,10 +90,9 @@ class PageIndex {
   PageIndexStats stats() const;
 
  private:
-  struct Impl;
-  explicit PageIndex(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+  explicit PageIndex(std::shared_ptr<internal::PageIndexState> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<Impl> impl_;
+  std::shared_ptr<internal::PageIndexState> impl_;
 };
 
 }  // namespace kvtier

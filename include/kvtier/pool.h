@@ -23,6 +23,8 @@ struct BorrowedMemory {
   int64_t pages = 0;
   // Optional. Kept until the pool and its transfers are gone, then dropped on any thread.
   std::shared_ptr<void> owner;
+  // Never hand out page 0, so that padded batches can point at it.
+  bool padding_page = false;
 };
 
 // What DevicePool and HostPool have in common: pages, views of them, and an allocator that reuses

@@ -36,7 +36,7 @@ class Prefix {
   Prefix& operator=(Prefix&&) = default;
 
   Hit hit() const;
-  int64_t tokens() const { return hit().tokens(); }
+  int64_t cached_tokens() const { return hit().tokens(); }
   // Lets go of all but the whole pages within the first `tokens`. Ranks use it to agree.
   absl::Status Truncate(int64_t tokens) const;
 

@@ -13,6 +13,10 @@
 
 namespace kvtier {
 
+namespace internal {
+struct EngineState;
+}
+
 enum class Direction { kBackup, kLoad };
 
 // What both of a transfer's lists count.
@@ -40,7 +44,7 @@ struct TransferReport {
   Event end;
 };
 
-struct TransferOptions {
+struct TransferEngineOptions {
   // Device memory for the staging ring, both directions together: 4 KiB to 1 GiB.
   int64_t staging_bytes = 56 * kMiB;
   CopyPath path = CopyPath::kAuto;
@@ -69,7 +73,7 @@ struct LaneStats {
 struct TransferStats {
   // All the device memory that the engine holds: the ring, and room for index lists.
   int64_t device_bytes = 0;
-  // The ring alone, at most TransferOptions::staging_bytes.
+  // The ring alone, at most TransferEngineOptions::staging_bytes.
   int64_t staging_bytes = 0;
   LaneStats backup;
   LaneStats load;
@@ -95,7 +99,7 @@ class TransferEngine {
  public:
   static absl::StatusOr<TransferEngine> Create(const DevicePool& device_pool,
                                                const HostPool& host_pool,
-                                               const TransferOptions& options = {});
+                                               const TransferEngineOptions& options = {});
 
   // Device to host, all layers.
   absl::StatusOr<Transfer> Backup(IndexList device, IndexList host, Stream stream,
@@ -112,11 +116,9 @@ class TransferEngine {
   const HostPool& host_pool() const;
 
  private:
-  friend struct internal::Access;
-  class Impl;
-  explicit TransferEngine(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+  explicit TransferEngine(std::shared_ptr<internal::EngineState> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<Impl> impl_;
+  std::shared_ptr<internal::EngineState> impl_;
 };
 
 }  // namespace kvtier

@@ -225,7 +225,7 @@ void BindSequence(nb::module_& module) {
 
   nb::class_<PyPrefix, AnyHandle>(module, "Prefix")
       .def_prop_ro("hit", [](const PyPrefix& self) { return HitRecord(self->hit()); })
-      .def_prop_ro("tokens", [](const PyPrefix& self) { return self->tokens(); })
+      .def_prop_ro("cached_tokens", [](const PyPrefix& self) { return self->cached_tokens(); })
       .def(
           "truncate", [](const PyPrefix& self, int64_t tokens) { Check(self->Truncate(tokens)); },
           "tokens"_a);
@@ -282,7 +282,7 @@ void BindCache(nb::module_& module) {
   nb::class_<PyCache, AnyHandle>(module, "KvCache", nb::is_weak_referenceable())
       .def("__init__", Construct, "device_pool"_a, "host_pool"_a, nb::kw_only(),
            "identity"_a = nb::none(), "backup"_a = "write_through", "eviction"_a = "learned",
-           "max_events"_a = 0, "staging_bytes"_a = TransferOptions().staging_bytes,
+           "max_events"_a = 0, "staging_bytes"_a = TransferEngineOptions().staging_bytes,
            "path"_a = "auto", "max_kernel_blocks"_a = 0, "store"_a = nb::none(),
            "max_queued_pages"_a = 0, "max_prefetch_pages"_a = 0,
            "store_timeout"_a = absl::ToDoubleSeconds(StorageOptions().timeout),

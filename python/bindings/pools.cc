@@ -309,9 +309,9 @@ void BindDevicePool(nb::module_& module) {
             std::optional<int> ordinal;
             BorrowedMemory memory = BorrowPlanes(geometry, tensors, ordinal);
             const Device device = Check(Device::Open(DeviceName(*ordinal)));
-            return PyDevicePool(Unlocked([&] {
-              return DevicePool::Borrow(device, geometry, std::move(memory), padding_page);
-            }));
+            memory.padding_page = padding_page;
+            return PyDevicePool(
+                Unlocked([&] { return DevicePool::Borrow(device, geometry, std::move(memory)); }));
           },
           "geometry"_a, "tensors"_a, nb::kw_only(), "padding_page"_a = false);
 }

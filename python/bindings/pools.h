@@ -46,8 +46,8 @@ struct PyTransfer {
   Handle<Transfer> transfer;
 };
 
-TransferOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
-                                    int max_kernel_blocks);
+TransferEngineOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
+                                          int max_kernel_blocks);
 nb::object ToRecord(const TransferStats& stats);
 
 }  // namespace kvtier::python

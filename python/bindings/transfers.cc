@@ -96,8 +96,8 @@ nb::object ToRecord(const LaneStats& lane) {
 
 }  // namespace
 
-TransferOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
-                                    int max_kernel_blocks) {
+TransferEngineOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
+                                          int max_kernel_blocks) {
   return {staging_bytes,
           static_cast<CopyPath>(Choose("path", path, {"auto", "direct", "staged", "mapped"})),
           max_kernel_blocks};
@@ -146,7 +146,8 @@ void BindTransfers(nb::module_& module) {
           "__init__",
           [](PyEngine* self, const PyDevicePool& device_pool, const PyHostPool& host_pool,
              int64_t staging_bytes, const std::string& path, int max_kernel_blocks) {
-            TransferOptions options = ReadTransferOptions(staging_bytes, path, max_kernel_blocks);
+            TransferEngineOptions options =
+                ReadTransferOptions(staging_bytes, path, max_kernel_blocks);
             const auto keeper = std::make_shared<ListKeeper>();
             options.observer = [keeper](const TransferReport&) { keeper->DropEnded(); };
             const auto create = [&](const DevicePool& device, const HostPool& host) {
@@ -155,7 +156,7 @@ void BindTransfers(nb::module_& module) {
             new (self) PyEngine(Engine{keeper, WithPools(device_pool, host_pool, create)});
           },
           "device_pool"_a, "host_pool"_a, nb::kw_only(),
-          "staging_bytes"_a = TransferOptions().staging_bytes, "path"_a = "auto",
+          "staging_bytes"_a = TransferEngineOptions().staging_bytes, "path"_a = "auto",
           "max_kernel_blocks"_a = 0)
       .def("backup", Backup, "device"_a, "host"_a, "stream"_a = nb::none(), nb::kw_only(),
            "unit"_a = "pages")

@@ -115,7 +115,7 @@ class PrefixCache:
         with contextlib.ExitStack() as stack:
             with self.cache.prefetch(prompt, scope) as fetch, fetch.take() as prefix, self._lock:
                 room = self.cache.available_pages * self._page_size
-                prefix.truncate(min(prefix.tokens, prefix.hit.device_tokens + room))
+                prefix.truncate(min(prefix.cached_tokens, prefix.hit.device_tokens + room))
                 sequence = stack.enter_context(self.cache.begin(prefix))
                 kv = self._load(sequence)
             yield sequence, kv

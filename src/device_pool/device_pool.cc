@@ -30,19 +30,13 @@ absl::StatusOr<int64_t> CountPages(const KvGeometry& geometry, const DevicePoolO
   return options.bytes / geometry.page_bytes();
 }
 
-absl::Status CheckPadding(int64_t pages, bool padding_page) {
-  if (!padding_page || pages > 1) return absl::OkStatus();
-  return InvalidArgument("pages is ", pages, "; with a padding page it must be at least 2");
-}
-
 }  // namespace
 
 absl::StatusOr<DevicePool> DevicePool::Create(const Device& device, const KvGeometry& geometry,
                                               const DevicePoolOptions& options) {
-  BorrowedMemory memory;
+  BorrowedMemory memory{.padding_page = options.padding_page};
   KVTIER_ASSIGN_OR_RETURN(memory.pages, CountPages(geometry, options));
   KVTIER_RETURN_IF_ERROR(internal::CheckPageCount(geometry, memory.pages));
-  KVTIER_RETURN_IF_ERROR(CheckPadding(memory.pages, options.padding_page));
   int64_t bytes = 0;
   for (const PlaneSpec& plane : geometry.planes()) bytes += PlaneBytes(plane, memory.pages);
 
@@ -59,13 +53,12 @@ absl::StatusOr<DevicePool> DevicePool::Create(const Device& device, const KvGeom
     next += PlaneBytes(plane, memory.pages);
   }
   memory.owner = std::move(owner);
-  return Borrow(device, geometry, std::move(memory), options.padding_page);
+  return Borrow(device, geometry, std::move(memory));
 }
 
 absl::StatusOr<DevicePool> DevicePool::Borrow(const Device& device, const KvGeometry& geometry,
-                                              BorrowedMemory memory, bool padding_page) {
+                                              BorrowedMemory memory) {
   KVTIER_RETURN_IF_ERROR(internal::CheckPoolMemory(geometry, memory));
-  KVTIER_RETURN_IF_ERROR(CheckPadding(memory.pages, padding_page));
   for (int i = 0; i < std::ssize(memory.planes); ++i) {
     const internal::AddressRange extent = internal::PlaneExtent(geometry, memory, i);
     if (!Access::Impl(device)->KernelsReach(extent.begin) ||
@@ -74,8 +67,8 @@ absl::StatusOr<DevicePool> DevicePool::Borrow(const Device& device, const KvGeom
     }
   }
   const int64_t bytes = memory.pages * geometry.page_bytes();
-  return DevicePool(std::make_shared<internal::PoolState>(device, geometry, std::move(memory),
-                                                          bytes, padding_page));
+  return DevicePool(
+      std::make_shared<internal::PoolState>(device, geometry, std::move(memory), bytes));
 }
 
 }  // namespace kvtier

@@ -13,7 +13,7 @@ namespace kvtier::internal {
 struct HostPoolState final : PoolState {
   HostPoolState(const DevicePool& device_pool, BorrowedMemory memory, int64_t bytes,
                 std::optional<HostLayout> layout, Pinning pinning)
-      : PoolState(device_pool.device(), device_pool.geometry(), std::move(memory), bytes, false),
+      : PoolState(device_pool.device(), device_pool.geometry(), std::move(memory), bytes),
         layout(layout),
         pinning(std::move(pinning)) {}
 

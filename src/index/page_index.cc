@@ -17,8 +17,8 @@ using State = EntryTable::State;
 
 // An entry's note counts the caller's holds; a reservation is one more hold in the table. An
 // abandoned entry that has descendants stays, unseen, until they have gone or it is reserved again.
-struct PageIndex::Impl {
-  Impl(EntryTable entries, int64_t page_count)
+struct internal::PageIndexState {
+  PageIndexState(EntryTable entries, int64_t page_count)
       : table(std::move(entries)), free(0, page_count), pages(page_count) {}
 
   std::vector<PageKey> Evict(int64_t count) {
@@ -66,7 +66,7 @@ struct PageIndex::Impl {
 absl::StatusOr<PageIndex> PageIndex::Create(const PageIndexOptions& options) {
   KVTIER_ASSIGN_OR_RETURN(EntryTable table,
                           EntryTable::Create(options.pages, options.page_size, options.eviction));
-  return PageIndex(std::make_shared<Impl>(std::move(table), options.pages));
+  return PageIndex(std::make_shared<internal::PageIndexState>(std::move(table), options.pages));
 }
 
 int64_t PageIndex::Lookup(absl::Span<const PageKey> keys) const {

@@ -49,12 +49,12 @@ absl::Status CheckPlanesAreDistinct(const KvGeometry& geometry, const BorrowedMe
 }  // namespace
 
 PoolState::PoolState(Device pool_device, KvGeometry pool_geometry, BorrowedMemory pool_memory,
-                     int64_t pool_bytes, bool padding_page)
+                     int64_t pool_bytes)
     : device(std::move(pool_device)),
       geometry(std::move(pool_geometry)),
       memory(WithContiguousOpaquePages(geometry, std::move(pool_memory))),
       bytes(pool_bytes),
-      allocator(padding_page ? 1 : 0, static_cast<PageId>(memory.pages)) {}
+      allocator(memory.padding_page ? 1 : 0, static_cast<PageId>(memory.pages)) {}
 
 PoolState::~PoolState() {
   if (const absl::Status status = backend().Synchronize(); !status.ok()) {
@@ -73,6 +73,9 @@ absl::Status CheckPageCount(const KvGeometry& geometry, int64_t pages) {
 
 absl::Status CheckPoolMemory(const KvGeometry& geometry, const BorrowedMemory& memory) {
   KVTIER_RETURN_IF_ERROR(CheckPageCount(geometry, memory.pages));
+  if (memory.padding_page && memory.pages == 1) {
+    return InvalidArgument("pages is 1; with a padding page it must be at least 2");
+  }
   if (memory.planes.size() != geometry.planes().size()) {
     return InvalidArgument("planes has ", memory.planes.size(), " views; the geometry needs ",
                            geometry.planes().size());

@@ -13,8 +13,7 @@ namespace kvtier::internal {
 
 // What a Pool handle points to. `memory` has passed CheckPoolMemory.
 struct PoolState {
-  PoolState(Device device, KvGeometry geometry, BorrowedMemory memory, int64_t bytes,
-            bool padding_page);
+  PoolState(Device device, KvGeometry geometry, BorrowedMemory memory, int64_t bytes);
   // Waits for the device, so that no queued work outlives the memory.
   virtual ~PoolState();
 

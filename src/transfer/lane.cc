@@ -37,7 +37,7 @@ int64_t& BytesOn(CopyPath path, LaneStats& stats) {
 
 absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, const Topology& topology,
                                                    Completions& completions, Direction direction,
-                                                   const TransferOptions& options) {
+                                                   const TransferEngineOptions& options) {
   KVTIER_ASSIGN_OR_RETURN(StagingRing ring, StagingRing::Create(backend, options.staging_bytes / 2,
                                                                 kStages, NameOf(direction)));
   KVTIER_ASSIGN_OR_RETURN(TableRing tables, TableRing::Create(backend, kTableBytes));
@@ -46,7 +46,7 @@ absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, const Topol
 }
 
 Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
-           const TransferOptions& options, StagingRing ring, TableRing tables)
+           const TransferEngineOptions& options, StagingRing ring, TableRing tables)
     : backend_(backend),
       topology_(topology),
       completions_(completions),

@@ -19,7 +19,7 @@ class Lane {
   // The references outlive the lane.
   static absl::StatusOr<std::unique_ptr<Lane>> Create(Backend& backend, const Topology& topology,
                                                       Completions& completions, Direction direction,
-                                                      const TransferOptions& options);
+                                                      const TransferEngineOptions& options);
 
   // Queues all of `request` behind `stream`. On an error, nothing of it is left running.
   absl::StatusOr<Transfer> Submit(const Request& request, Stream stream);
@@ -38,7 +38,7 @@ class Lane {
   };
 
   Lane(Backend& backend, const Topology& topology, Completions& completions,
-       const TransferOptions& options, StagingRing ring, TableRing tables);
+       const TransferEngineOptions& options, StagingRing ring, TableRing tables);
 
   absl::Status QueueBatches(const Request& request, const CheckedLists& lists, Progress& progress);
   absl::Status QueueBatch(const Request& request, const CheckedLists& lists, Progress& progress);

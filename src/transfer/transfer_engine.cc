@@ -13,8 +13,7 @@ using internal::CheckRange;
 
 // Members go in reverse order: the lanes' memory waits for the device, then the completion thread
 // makes its last reports, and only then are the pools let go.
-class TransferEngine::Impl {
- public:
+struct internal::EngineState {
   DevicePool device_pool;
   HostPool host_pool;
   internal::Topology topology;
@@ -25,7 +24,7 @@ class TransferEngine::Impl {
 
 absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_pool,
                                                       const HostPool& host_pool,
-                                                      const TransferOptions& options) {
+                                                      const TransferEngineOptions& options) {
   KVTIER_RETURN_IF_ERROR(CheckRange("staging_bytes", options.staging_bytes, 4 * kKiB, kGiB));
   KVTIER_RETURN_IF_ERROR(
       CheckRange("path", static_cast<int>(options.path), 0, static_cast<int>(CopyPath::kMapped)));
@@ -35,7 +34,8 @@ absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_p
                           internal::Topology::Of(device_pool, host_pool));
 
   internal::Backend& backend = *internal::Access::Impl(device_pool.device());
-  auto impl = std::make_shared<Impl>(Impl{device_pool, host_pool, std::move(topology)});
+  auto impl = std::make_shared<internal::EngineState>(
+      internal::EngineState{device_pool, host_pool, std::move(topology)});
   KVTIER_ASSIGN_OR_RETURN(impl->completions,
                           internal::Completions::Start(backend, options.observer));
   KVTIER_ASSIGN_OR_RETURN(impl->backups,

@@ -57,8 +57,11 @@ TEST_P(Cache, ABatchMakesOneLoadAndOneBackupAndSharesItsPrefix) {
   EXPECT_EQ(stats.transfers.backup.bytes(), 9 * page_bytes);
   EXPECT_EQ(stats.load_latency.count(), 1);
   EXPECT_EQ(stats.backup_latency.count(), 3);
-  EXPECT_GT(stats.load_latency.Quantile(1), stats.load_latency.sum);
-  EXPECT_LE(stats.load_latency.Quantile(1) / 2, stats.load_latency.sum);
+  const auto& buckets = stats.load_latency.counts;
+  const absl::Duration bound =
+      absl::Microseconds(int64_t{1} << (std::ranges::find(buckets, 1) - buckets.begin()));
+  EXPECT_GT(bound, stats.load_latency.sum);
+  EXPECT_LE(bound / 2, stats.load_latency.sum);
   EXPECT_EQ(stats.requests, 5);
   EXPECT_EQ(stats.input_tokens, 68);
   EXPECT_EQ(stats.host.hit_tokens, 32);
@@ -176,7 +179,7 @@ TEST_P(Cache, APinnedPrefixStaysWhileItsHandleLives) {
   StandIn engine(MakeCache(device(), {.host_pages = 8}));
   engine.Serve(Text(1, 8), stream());
   Prefix pin = Must(engine.cache().Pin(Text(1, 8)));
-  EXPECT_EQ(pin.tokens(), 8);
+  EXPECT_EQ(pin.cached_tokens(), 8);
   EXPECT_EQ(engine.cache().available_pages(), 6);
   for (int topic = 2; topic < 6; ++topic) engine.Serve(Text(topic, 24), stream());
   ASSERT_OK(engine.cache().Clear(Tier::kDevice));
@@ -304,7 +307,7 @@ TEST_P(Cache, RanksAgreeOnAPrefixAndStayAlikeWhileTheirTransfersEndLate) {
     engine.Serve(Text(1, cached_pages * 4), stream());
     ASSERT_OK(engine.cache().Clear(Tier::kDevice));
     Prefix found = Must(engine.cache().Match(Text(1, 48)));
-    EXPECT_EQ(found.tokens(), cached_pages * 4);
+    EXPECT_EQ(found.cached_tokens(), cached_pages * 4);
     ASSERT_OK(found.Truncate(6 * 4 + 1));
     EXPECT_EQ(engine.cache().stats().host.evictable_pages, cached_pages - 6);
     Request request = engine.Begin(std::move(found), Text(1, 48));

@@ -270,8 +270,8 @@ TEST_P(CacheStorage, PrefetchesStopAtTheirQuota) {
   StandIn engine = NewEngine({.storage = {.max_prefetch_pages = 11, .fetch_threads = 1}});
   const Prefetch first = Must(engine.cache().StartPrefetch(Text(1, 33)));
   const Prefetch second = Must(engine.cache().StartPrefetch(Text(2, 33)));
-  EXPECT_EQ(Must(second.Take(kForEver)).tokens(), 12);
-  EXPECT_EQ(Must(first.Take(kForEver)).tokens(), 32);
+  EXPECT_EQ(Must(second.Take(kForEver)).cached_tokens(), 12);
+  EXPECT_EQ(Must(first.Take(kForEver)).cached_tokens(), 32);
 }
 
 TEST_P(CacheStorage, ASmallHostPassesEverythingToDiskAndThenMakesRoomForAPrefetch) {
@@ -361,8 +361,8 @@ TEST_P(CacheStorage, RanksThatFindDifferentAmountsCommitTheLeastAndReleaseTheSur
     NewEngine(spec).Serve(Text(1, rank == 2 ? 24 : 40), stream());
     const KvCache& cache = ranks.emplace_back(NewEngine(spec)).cache();
     found.push_back(Must(Must(cache.StartPrefetch(Text(1, 41))).Take(kForEver)));
-    EXPECT_EQ(found.back().tokens(), rank == 2 ? 24 : 40);
-    agreed = std::min(agreed, found.back().tokens());
+    EXPECT_EQ(found.back().cached_tokens(), rank == 2 ? 24 : 40);
+    agreed = std::min(agreed, found.back().cached_tokens());
   }
   for (int rank = 0; rank < 4; ++rank) {
     ASSERT_OK(found[rank].Truncate(agreed));

@@ -90,7 +90,7 @@ def test_a_prefix_holds_its_pages_until_it_is_closed(device):
     engine.serve(PROMPT)
     cache = engine.cache
     with cache.pin(PROMPT[:12]) as pinned:
-        assert (pinned.tokens, cache.available_pages) == (12, 5)
+        assert (pinned.cached_tokens, cache.available_pages) == (12, 5)
         with pytest.raises(kvtier.ResourceExhaustedError):
             engine.serve(list(range(24)))
         pinned.truncate(7)

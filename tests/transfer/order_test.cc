@@ -14,7 +14,9 @@ using Order = OnEachDevice;
 KVTIER_TEST_ON_EACH_DEVICE(Order);
 
 // So small that a transfer of a few pages goes round the ring many times.
-TransferOptions SmallRing(CopyPath path) { return {.staging_bytes = 32 * kKiB, .path = path}; }
+TransferEngineOptions SmallRing(CopyPath path) {
+  return {.staging_bytes = 32 * kKiB, .path = path};
+}
 
 TEST_P(Order, ABackupSeesAWriteThatIsStillHeldOnTheCallersStream) {
   const Indices pages = Sequence(0, 64);

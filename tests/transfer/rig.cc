@@ -115,7 +115,7 @@ Bytes Mirror::Plane(int plane) const {
 }
 
 Rig::Rig(const DevicePool& device_pool, const HostPool& host_pool, Stream stream,
-         const TransferOptions& options)
+         const TransferEngineOptions& options)
     : device_pool(device_pool),
       host_pool(host_pool),
       stream(stream),
@@ -124,7 +124,7 @@ Rig::Rig(const DevicePool& device_pool, const HostPool& host_pool, Stream stream
       engine(Must(TransferEngine::Create(device_pool, host_pool, options))) {}
 
 Rig Rig::Make(const Device& device, Stream stream, const KvGeometry& geometry, int64_t pages,
-              const TransferOptions& options, HostLayout layout) {
+              const TransferEngineOptions& options, HostLayout layout) {
   const DevicePool device_pool = Must(DevicePool::Create(device, geometry, {.pages = pages}));
   return {device_pool, Must(HostPool::Create(device_pool, {.ratio = 1, .layout = layout})), stream,
           options};

@@ -54,9 +54,10 @@ class Mirror {
 // Two pools, an engine and their mirrors. Its transfers also update the mirrors.
 struct Rig {
   Rig(const DevicePool& device_pool, const HostPool& host_pool, Stream stream,
-      const TransferOptions& options = {});
+      const TransferEngineOptions& options = {});
   static Rig Make(const Device& device, Stream stream, const KvGeometry& geometry, int64_t pages,
-                  const TransferOptions& options = {}, HostLayout layout = HostLayout::kPageMajor);
+                  const TransferEngineOptions& options = {},
+                  HostLayout layout = HostLayout::kPageMajor);
 
   Transfer Backup(const Indices& from, const Indices& to);
   Transfer Load(const Indices& from, const Indices& to);
