@@ -14,9 +14,9 @@ namespace {
 using nb::literals::operator""_a;
 
 using PyCache = Handle<KvCache>;
-using PyPrefetch = Handle<Prefetch>;
-using PyPrefix = Handle<Prefix>;
-using PySequence = Handle<Sequence>;
+using PyPrefetch = Handle<Prefetch, Closing::kQuick>;
+using PyPrefix = Handle<Prefix, Closing::kQuick>;
+using PySequence = Handle<Sequence, Closing::kQuick>;
 
 struct OpenStep {
   Device device;
@@ -24,42 +24,54 @@ struct OpenStep {
   std::shared_ptr<void> stream;
   Step step;
 };
-using PyStep = Handle<OpenStep>;
+using PyStep = Handle<OpenStep, Closing::kQuick>;
 
 const std::initializer_list<const char*> kTiers = {"device", "host"};
 
 nb::object HitRecord(const Hit& hit) {
-  return Record("Hit", {nb::int_(hit.device_tokens), nb::int_(hit.host_tokens),
-                        nb::int_(hit.storage_tokens)});
+  return Record("Hit", {{"device_tokens", hit.device_tokens},
+                        {"host_tokens", hit.host_tokens},
+                        {"storage_tokens", hit.storage_tokens}});
 }
 
 nb::object TierRecord(const TierStats& tier) {
-  return Record("TierStats",
-                {nb::int_(tier.pages), nb::int_(tier.free_pages), nb::int_(tier.evictable_pages),
-                 nb::int_(tier.cached_pages), nb::int_(tier.hit_tokens), nb::int_(tier.evictions)});
+  return Record("TierStats", {{"pages", tier.pages},
+                              {"free_pages", tier.free_pages},
+                              {"evictable_pages", tier.evictable_pages},
+                              {"cached_pages", tier.cached_pages},
+                              {"hit_tokens", tier.hit_tokens},
+                              {"evictions", tier.evictions}});
 }
 
 nb::object LatencyRecord(const LatencyHistogram& latency) {
-  return Record("LatencyHistogram",
-                {ToList(latency.counts), nb::float_(absl::ToDoubleSeconds(latency.sum))});
+  return Record("LatencyHistogram", {{"counts", ToList(latency.counts)},
+                                     {"sum_seconds", absl::ToDoubleSeconds(latency.sum)}});
 }
 
 nb::object StorageRecord(const StorageStats& storage) {
-  return Record("StorageStats",
-                {nb::int_(storage.queued_pages), nb::int_(storage.prefetch_pages),
-                 nb::int_(storage.hit_tokens), nb::int_(storage.stored_pages),
-                 nb::int_(storage.dropped_stores), nb::int_(storage.failed_stores),
-                 nb::int_(storage.fetched_pages), nb::int_(storage.failed_fetches),
-                 LatencyRecord(storage.store_latency), LatencyRecord(storage.fetch_latency)});
+  return Record("StorageStats", {{"queued_pages", storage.queued_pages},
+                                 {"prefetch_pages", storage.prefetch_pages},
+                                 {"hit_tokens", storage.hit_tokens},
+                                 {"stored_pages", storage.stored_pages},
+                                 {"dropped_stores", storage.dropped_stores},
+                                 {"failed_stores", storage.failed_stores},
+                                 {"fetched_pages", storage.fetched_pages},
+                                 {"failed_fetches", storage.failed_fetches},
+                                 {"store_latency", LatencyRecord(storage.store_latency)},
+                                 {"fetch_latency", LatencyRecord(storage.fetch_latency)}});
 }
 
 nb::object Stats(const PyCache& self) {
   const CacheStats stats = self->stats();
-  return Record("CacheStats",
-                {nb::int_(stats.requests), nb::int_(stats.input_tokens), TierRecord(stats.device),
-                 TierRecord(stats.host), StorageRecord(stats.storage),
-                 nb::int_(stats.dropped_backups), LatencyRecord(stats.backup_latency),
-                 LatencyRecord(stats.load_latency), ToRecord(stats.transfers)});
+  return Record("CacheStats", {{"requests", stats.requests},
+                               {"input_tokens", stats.input_tokens},
+                               {"device", TierRecord(stats.device)},
+                               {"host", TierRecord(stats.host)},
+                               {"storage", StorageRecord(stats.storage)},
+                               {"dropped_backups", stats.dropped_backups},
+                               {"backup_latency", LatencyRecord(stats.backup_latency)},
+                               {"load_latency", LatencyRecord(stats.load_latency)},
+                               {"transfers", ToRecord(stats.transfers)}});
 }
 
 nb::object TakeEvents(const PyCache& self) {
@@ -68,12 +80,13 @@ nb::object TakeEvents(const PyCache& self) {
   for (const CacheEvent& event : feed.events) {
     nb::object parent = nb::none();
     if (event.parent) parent = ToBytes(*event.parent);
-    events.append(Record(
-        "CacheEvent",
-        {nb::str(event.kind == CacheEvent::Kind::kStored ? "stored" : "removed"),
-         nb::str(kTiers.begin()[static_cast<int>(event.tier)]), ToBytes(event.key), parent}));
+    const char* kind = event.kind == CacheEvent::Kind::kStored ? "stored" : "removed";
+    const char* tier = kTiers.begin()[static_cast<int>(event.tier)];
+    events.append(
+        Record("CacheEvent",
+               {{"kind", kind}, {"tier", tier}, {"key", ToBytes(event.key)}, {"parent", parent}}));
   }
-  return Record("CacheEvents", {events, nb::int_(feed.lost)});
+  return Record("CacheEvents", {{"events", events}, {"lost", feed.lost}});
 }
 
 template <auto kCall>
@@ -95,11 +108,12 @@ PyPrefix Take(const PyPrefetch& self, nb::handle timeout) {
   const absl::Duration limit = ReadTimeout(timeout);
   const auto start = std::chrono::steady_clock::now();
   AwaitInterruptibly([&](absl::Duration slice) {
-    const auto slice_end = std::chrono::steady_clock::now() + absl::ToChronoNanoseconds(slice);
+    const auto slice_start = std::chrono::steady_clock::now();
     while (!prefetch->done()) {
       const auto now = std::chrono::steady_clock::now();
       if (absl::FromChrono(now - start) >= limit) break;
-      if (now >= slice_end) return absl::DeadlineExceededError("still fetching");
+      if (absl::FromChrono(now - slice_start) >= slice)
+        return absl::DeadlineExceededError("still fetching");
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
     return absl::OkStatus();
@@ -140,6 +154,7 @@ PyStep Prepare(const PyCache& self, nb::handle batch, nb::handle stream_object) 
 Tensor Output(const char* name, nb::handle object, int rank, bool may_be_int64 = false) {
   Tensor tensor = Tensor::Borrow(name, object);
   tensor.ExpectOn(kHost);
+  tensor.ExpectWritable();
   if (tensor.rank() != rank || !tensor.IsContiguous() || !tensor.HoldsIndices() ||
       (tensor.bytes() == 8 && !may_be_int64)) {
     tensor.Refuse(absl::StrCat("it must be contiguous, ", rank, "-D and of int32",
@@ -173,7 +188,7 @@ void BindStep(nb::module_& module) {
             const Tensor tables = Output("tables", object, 2);
             Check(self->step.FillPageTables(SpanOf(tables), tables.shape[1], padding));
           },
-          "tables"_a, "padding"_a = 0)
+          "tables"_a, nb::kw_only(), "padding"_a = 0)
       .def(
           "fill_page_tables_csr",
           [](const PyStep& self, nb::handle offsets, nb::handle pages) {
@@ -207,7 +222,7 @@ void BindStep(nb::module_& module) {
             OnStream(self, stream,
                      [layer](const Step& step, Stream on) { return step.WaitLayer(layer, on); });
           },
-          "layer"_a, "stream"_a = nb::none())
+          "layer"_a, nb::kw_only(), "stream"_a = nb::none())
       .def(
           "commit",
           [](const PyStep& self, nb::handle stream_object) {
@@ -288,21 +303,21 @@ void BindCache(nb::module_& module) {
            "store_timeout"_a = absl::ToDoubleSeconds(StorageOptions().timeout),
            "fetch_threads"_a = StorageOptions().fetch_threads)
       .def(
-          "prefetch",
+          "start_prefetch",
           [](const PyCache& self, nb::handle tokens, nb::handle scope) {
             return PyPrefetch(OnTokens<&KvCache::StartPrefetch>(self, tokens, scope));
           },
-          "tokens"_a, "scope"_a = nb::none())
-      .def("match", FindPrefix<&KvCache::Match>, "tokens"_a, "scope"_a = nb::none())
-      .def("pin", FindPrefix<&KvCache::Pin>, "tokens"_a, "scope"_a = nb::none())
+          "tokens"_a, nb::kw_only(), "scope"_a = nb::none())
+      .def("match", FindPrefix<&KvCache::Match>, "tokens"_a, nb::kw_only(), "scope"_a = nb::none())
+      .def("pin", FindPrefix<&KvCache::Pin>, "tokens"_a, nb::kw_only(), "scope"_a = nb::none())
       .def(
           "lookup",
           [](const PyCache& self, nb::handle tokens, nb::handle scope) {
             return HitRecord(OnTokens<&KvCache::Lookup>(self, tokens, scope));
           },
-          "tokens"_a, "scope"_a = nb::none())
+          "tokens"_a, nb::kw_only(), "scope"_a = nb::none())
       .def("begin", Begin, "prefix"_a)
-      .def("prepare", Prepare, "batch"_a, "stream"_a = nb::none())
+      .def("prepare", Prepare, "batch"_a, nb::kw_only(), "stream"_a = nb::none())
       .def_prop_ro("available_pages", [](const PyCache& self) { return self->available_pages(); })
       .def(
           "set_weights_version",

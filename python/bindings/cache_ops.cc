@@ -20,9 +20,10 @@ using Renames = std::initializer_list<std::pair<absl::string_view, absl::string_
 
 // Never destroyed: a captured graph may be replayed at any time. Guarded by the GIL.
 const CacheOps& OpsOn(int ordinal) {
+  ExpectUsableDevices();
   static auto* all = new std::map<int, CacheOps>;
   if (const auto found = all->find(ordinal); found != all->end()) return found->second;
-  const Device device = Check(Device::Open(DeviceName(ordinal)));
+  const Device device = OpenDevice(DeviceName(ordinal));
   return all->emplace(ordinal, Check(CacheOps::Create(device))).first->second;
 }
 
@@ -99,6 +100,7 @@ constexpr CacheLayout kLatents = {"[blocks, block_size, size]", 3, 1, 0, 2};
 
 CacheView Cache(const Tensor& cache, const CacheLayout& layout, DType stored, int ordinal) {
   cache.ExpectOn(ordinal);
+  cache.ExpectWritable();
   if (cache.rank() != layout.rank) cache.Refuse(absl::StrCat("it must be ", layout.shape));
   if (cache.dtype() != stored && !(cache.HoldsBytes() && DTypeBytes(stored) == 1)) {
     cache.Refuse(
@@ -143,7 +145,7 @@ struct Scale {
     if (!converts || scale.is_none()) return;
     const bool number = PyFloat_Check(scale.ptr()) || PyLong_Check(scale.ptr());
     if (number && nb::cast<double>(scale) == 1) return;
-    const Tensor tensor = number ? Tensor::Borrow(name, Interop("scale_beside")(name, scale, rows))
+    const Tensor tensor = number ? Tensor::Borrow(name, Interop("scale_beside", name, scale, rows))
                                  : Contiguous(name, scale);
     tensor.ExpectOn(ordinal);
     if (tensor.dtype() != DType::kFloat32 || tensor.Elements() == 0 || !tensor.IsContiguous()) {
@@ -257,11 +259,14 @@ struct Layers {
       const Tensor cache = Tensor::Read(absl::StrCat(name, "[", views.size(), "]"), item);
       if (!ordinal) ordinal = cache.ordinal;
       cache.ExpectOn(*ordinal);
+      cache.ExpectWritable();
       views.push_back(PagesOf(cache));
+      if (cache.owner) owners.push_back(cache.owner);
     }
   }
 
   nb::list items;
+  std::vector<nb::object> owners;
   std::vector<CacheView> views;
 };
 
@@ -313,8 +318,7 @@ void CopyBlocks(nb::handle key_caches, nb::handle value_caches, nb::handle src, 
 }
 
 void CheckIndices(nb::handle device) {
-  const int ordinal =
-      Check(Device::Open(nb::str(Interop("device_name")(device)).c_str())).cuda_ordinal();
+  const int ordinal = ReadDevice(device).cuda_ordinal();
   Run(ordinal, {{"slots", "slot_mapping"}},
       [](const CacheOps& ops, Stream) { return ops.TakeIndexError(); });
 }

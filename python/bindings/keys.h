@@ -11,8 +11,6 @@
 // What the cache's bindings need of the index's and the stores'.
 namespace kvtier::python {
 
-using PyStore = Handle<std::shared_ptr<PageStore>>;
-
 // A PageStore, or a URL to open.
 std::shared_ptr<PageStore> ReadStore(const char* name, nb::handle store);
 

@@ -17,11 +17,6 @@ using nb::literals::operator""_a;
 const std::initializer_list<const char*> kRoles = {"key", "value", "latent", "other"};
 const std::initializer_list<const char*> kDeviceLayouts = {"token_major", "head_major", "blocked"};
 
-Device OpenDevice(nb::handle device) {
-  const std::string name = nb::str(Interop("device_name")(device)).c_str();
-  return Unlocked([&] { return Device::Open(name); });
-}
-
 DType ReadDType(nb::handle dtype) {
   const std::string name(absl::StripPrefix(nb::str(dtype).c_str(), "torch."));
   return static_cast<DType>(
@@ -42,7 +37,7 @@ std::vector<PlaneSpec> ReadPlanes(nb::handle planes) {
     if (!nb::try_cast(field("layer"), spec.layer) ||
         !nb::try_cast(field("page_bytes"), spec.page_bytes) ||
         !nb::try_cast(field("token_rows"), spec.token_rows) || !nb::try_cast(field("role"), role)) {
-      Refuse("planes[", specs.size(), "] is ", nb::repr(plane).c_str(), "; it must be a Plane");
+      Refuse("planes[", specs.size(), "] is ", nb::repr(plane).c_str(), "; it must be a PlaneSpec");
     }
     spec.role = static_cast<PlaneRole>(Choose("role", role, kRoles));
     specs.push_back(spec);
@@ -120,6 +115,7 @@ BorrowedMemory BorrowPlanes(const KvGeometry& geometry, nb::handle tensors,
     const Tensor tensor = Tensor::Borrow(absl::StrCat("tensors[", owners.size(), "]"), item);
     if (!ordinal) ordinal = tensor.ordinal;
     tensor.ExpectOn(*ordinal);
+    tensor.ExpectWritable();
     AddPlane(tensor, geometry, memory);
     owners.append(tensor.owner);
   }
@@ -169,9 +165,9 @@ nb::tuple LendLayer(const PyPool& self, int layer) {
         view.base, 3, shape, owner, strides, nb::dtype<uint8_t>(),
         on_gpu ? nb::device::cuda::value : nb::device::cpu::value,
         on_gpu ? pool.device().cuda_ordinal() : 0);
-    tensors.append(Interop("view_plane")(nb::cast(bytes, nb::rv_policy::reference),
-                                         TorchName(geometry.dtype()),
-                                         ToList(PageShape(geometry, tensors.size()))));
+    tensors.append(Interop("view_plane", nb::cast(bytes, nb::rv_policy::reference),
+                           TorchName(geometry.dtype()),
+                           ToList(PageShape(geometry, tensors.size()))));
   }
   return nb::tuple(tensors);
 }
@@ -190,14 +186,14 @@ nb::list Allocate(const PyPool& self, int64_t count, nb::handle stream_object) {
   return ToList(pages);
 }
 
-void Free(const PyPool& self, nb::handle pages, nb::handle after) {
+void Free(const PyPool& self, nb::handle pages, nb::handle last_use) {
   const auto held = self.Get();
   const Pool& pool = held->pool();
   const std::vector<PageId> ids = ReadInt32s("pages", pages);
-  if (nb::isinstance<PyTransfer>(after)) {
-    Check(pool.Free(ids, *nb::cast<const PyTransfer&>(after).transfer.Get()));
+  if (nb::isinstance<PyTransfer>(last_use)) {
+    Check(pool.Free(ids, nb::cast<const PyTransfer&>(last_use)->transfer));
   } else {
-    Check(pool.Free(ids, StreamArgument(pool.device(), after).get()));
+    Check(pool.Free(ids, StreamArgument(pool.device(), last_use).get()));
   }
 }
 
@@ -207,31 +203,26 @@ void BindDevice(nb::module_& module) {
     for (const std::string& name : Device::List()) names.append(name);
     return names;
   });
-  nb::class_<DeviceStream>(module, "Stream")
+  nb::class_<PyStream>(module, "Stream")
       .def(
           "__init__",
-          [](DeviceStream* self, nb::handle name) {
-            const Device device = OpenDevice(name);
-            new (self) DeviceStream{device, Check(device.CreateStream())};
+          [](PyStream* self, nb::handle name) {
+            const Device device = ReadDevice(name);
+            new (self) PyStream({device, Check(device.CreateStream())});
           },
           "device"_a = "auto")
-      .def_prop_ro("device", [](const DeviceStream& self) { return self.device.name(); })
       .def_prop_ro("handle",
-                   [](const DeviceStream& self) {
-                     const Stream stream = self.stream;
+                   [](const PyStream& self) {
+                     const Stream stream = self->stream;
                      return reinterpret_cast<uintptr_t>(stream.native());
                    })
-      .def(
-          "synchronize",
-          [](const DeviceStream& self, nb::handle timeout) {
-            const Event end = Check(self.device.Record(self.stream));
-            AwaitInterruptibly([&](absl::Duration slice) { return end.Await(slice); },
-                               ReadTimeout(timeout));
-          },
-          "timeout"_a = nb::none())
-      // For tests of order: holds the stream up.
-      .def("_sleep", [](const DeviceStream& self, int milliseconds) {
-        Check(self.device.Enqueue(self.stream, [milliseconds] {
+      .def("synchronize",
+           [](const PyStream& self) {
+             const Event end = Check(self->device.Record(self->stream));
+             AwaitInterruptibly([&](absl::Duration slice) { return end.Await(slice); });
+           })
+      .def("_sleep", [](const PyStream& self, int milliseconds) {
+        Check(self->device.Enqueue(self->stream, [milliseconds] {
           std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
         }));
       });
@@ -269,17 +260,18 @@ void BindGeometry(nb::module_& module) {
             return Check(self.WithSidePlanes(ReadPlanes(planes)));
           },
           "planes"_a)
-      .def_prop_ro(
-          "planes",
-          [](const KvGeometry& self) {
-            nb::list planes;
-            for (const PlaneSpec& plane : self.planes()) {
-              const char* role = kRoles.begin()[static_cast<int>(plane.role)];
-              planes.append(Record("Plane", {nb::int_(plane.layer), nb::int_(plane.page_bytes),
-                                             nb::bool_(plane.token_rows), nb::str(role)}));
-            }
-            return planes;
-          })
+      .def_prop_ro("planes",
+                   [](const KvGeometry& self) {
+                     nb::list planes;
+                     for (const PlaneSpec& plane : self.planes()) {
+                       const char* role = kRoles.begin()[static_cast<int>(plane.role)];
+                       planes.append(Record("PlaneSpec", {{"layer", plane.layer},
+                                                          {"page_bytes", plane.page_bytes},
+                                                          {"token_rows", plane.token_rows},
+                                                          {"role", role}}));
+                     }
+                     return planes;
+                   })
       .def_prop_ro("layers", &KvGeometry::layers)
       .def_prop_ro("page_size", &KvGeometry::page_size)
       .def_prop_ro("page_bytes", &KvGeometry::page_bytes)
@@ -296,7 +288,7 @@ void BindDevicePool(nb::module_& module) {
           "__init__",
           [](PyDevicePool* self, const KvGeometry& geometry, nb::handle name, int64_t bytes,
              int64_t pages, bool padding_page) {
-            const Device device = OpenDevice(name);
+            const Device device = ReadDevice(name);
             new (self) PyDevicePool(Unlocked([&] {
               return DevicePool::Create(device, geometry, {bytes, pages, padding_page});
             }));
@@ -308,7 +300,7 @@ void BindDevicePool(nb::module_& module) {
           [](const KvGeometry& geometry, nb::handle tensors, bool padding_page) {
             std::optional<int> ordinal;
             BorrowedMemory memory = BorrowPlanes(geometry, tensors, ordinal);
-            const Device device = Check(Device::Open(DeviceName(*ordinal)));
+            const Device device = OpenDevice(DeviceName(*ordinal));
             memory.padding_page = padding_page;
             return PyDevicePool(
                 Unlocked([&] { return DevicePool::Borrow(device, geometry, std::move(memory)); }));
@@ -325,8 +317,10 @@ void BindHostPool(nb::module_& module) {
             const auto held = device_pool.Get();
             const HostPoolOptions options = {ratio, bytes, pages, ReadHostLayout(layout),
                                              ranks_on_machine};
-            new (self) PyHostPool(Unlocked(
-                [&] { return HostPool::Create(std::get<DevicePool>(held->value), options); }));
+            new (self)
+                PyHostPool(Interruptibly([pool = std::get<DevicePool>(held->value), options] {
+                  return HostPool::Create(pool, options);
+                }));
           },
           "device_pool"_a, nb::kw_only(), "ratio"_a = 0.0, "bytes"_a = 0, "pages"_a = 0,
           "layout"_a = "page_major", "ranks_on_machine"_a = 1)
@@ -348,6 +342,7 @@ void BindHostPool(nb::module_& module) {
             const HostLayout layout = ReadHostLayout(layout_name);
             const Tensor tensor = Tensor::Borrow("buffer", buffer);
             tensor.ExpectOn(kHost);
+            tensor.ExpectWritable();
             const int64_t bytes = tensor.Elements() * tensor.bytes();
             const int64_t page_bytes = held->pool().geometry().page_bytes();
             if (!tensor.IsContiguous() || bytes == 0 || bytes % page_bytes != 0) {
@@ -380,8 +375,8 @@ void BindPools(nb::module_& module) {
       .def_prop_ro("free_pages", [](const PyPool& self) { return self->pool().free_pages(); })
       .def_prop_ro("bytes", [](const PyPool& self) { return self->pool().bytes(); })
       .def("layer", LendLayer, "layer"_a)
-      .def("allocate", Allocate, "count"_a, "stream"_a = nb::none())
-      .def("free", Free, "pages"_a, "after"_a = nb::none());
+      .def("allocate", Allocate, "count"_a, nb::kw_only(), "stream"_a = nb::none())
+      .def("free", Free, "pages"_a, nb::kw_only(), "last_use"_a = nb::none());
   BindDevicePool(module);
   BindHostPool(module);
 }

@@ -41,10 +41,11 @@ auto WithPools(const PyDevicePool& device_pool, const PyHostPool& host_pool, con
       [&] { return call(std::get<DevicePool>(device->value), std::get<HostPool>(host->value)); });
 }
 
-struct PyTransfer {
+struct DeviceTransfer {
   Device device;
-  Handle<Transfer> transfer;
+  Transfer transfer;
 };
+using PyTransfer = Handle<DeviceTransfer, Closing::kQuick>;
 
 TransferEngineOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
                                           int max_kernel_blocks);

@@ -49,16 +49,16 @@ PyTransfer Submit(const PyEngine& self, nb::handle device_list, nb::handle host_
                   nb::handle stream_object, const std::string& unit_name, Start start) {
   const auto held = self.Get();
   const Device& device = held->engine.device_pool().device();
-  const Indices on_device("device", device_list, device.cuda_ordinal());
-  const Indices on_host("host", host_list, device.cuda_ordinal());
   const Stream stream = StreamArgument(device, stream_object).get();
+  const Indices on_device("device", device_list, device.cuda_ordinal(), stream);
+  const Indices on_host("host", host_list, device.cuda_ordinal(), stream);
   const auto unit = static_cast<IndexUnit>(Choose("unit", unit_name, {"pages", "slots"}));
   Transfer transfer =
       Unlocked([&] { return start(held->engine, on_device.list(), on_host.list(), stream, unit); });
   for (const Indices* indices : {&on_device, &on_host}) {
     if (indices->owner) held->keeper->Keep(transfer, ShareWithLibrary(indices->owner));
   }
-  return {device, Handle(std::move(transfer))};
+  return PyTransfer({device, std::move(transfer)});
 }
 
 PyTransfer Backup(const PyEngine& self, nb::handle device, nb::handle host, nb::handle stream,
@@ -87,11 +87,13 @@ PyTransfer Load(const PyEngine& self, nb::handle host, nb::handle device, nb::ha
 }
 
 nb::object ToRecord(const LaneStats& lane) {
-  return Record(
-      "LaneStats",
-      {nb::int_(lane.transfers), nb::int_(lane.failed_transfers), nb::int_(lane.direct_bytes),
-       nb::int_(lane.staged_bytes), nb::int_(lane.mapped_bytes),
-       nb::float_(absl::ToDoubleSeconds(lane.busy_time)), nb::float_(lane.mean_run_pages)});
+  return Record("LaneStats", {{"transfers", lane.transfers},
+                              {"failed_transfers", lane.failed_transfers},
+                              {"direct_bytes", lane.direct_bytes},
+                              {"staged_bytes", lane.staged_bytes},
+                              {"mapped_bytes", lane.mapped_bytes},
+                              {"busy_seconds", absl::ToDoubleSeconds(lane.busy_time)},
+                              {"mean_run_pages", lane.mean_run_pages}});
 }
 
 }  // namespace
@@ -104,8 +106,10 @@ TransferEngineOptions ReadTransferOptions(int64_t staging_bytes, const std::stri
 }
 
 nb::object ToRecord(const TransferStats& stats) {
-  return Record("TransferStats", {nb::int_(stats.device_bytes), nb::int_(stats.staging_bytes),
-                                  ToRecord(stats.backup), ToRecord(stats.load)});
+  return Record("TransferStats", {{"device_bytes", stats.device_bytes},
+                                  {"staging_bytes", stats.staging_bytes},
+                                  {"backup", ToRecord(stats.backup)},
+                                  {"load", ToRecord(stats.load)}});
 }
 
 void BindTransfers(nb::module_& module) {
@@ -113,30 +117,32 @@ void BindTransfers(nb::module_& module) {
       .def(
           "wait",
           [](const PyTransfer& self, nb::handle stream_object) {
-            const StreamArgument stream(self.device, stream_object);
-            Check(self.transfer->Wait(stream.get()));
+            const auto held = self.Get();
+            const StreamArgument stream(held->device, stream_object);
+            Check(held->transfer.Wait(stream.get()));
             stream.Join();
           },
           "stream"_a = nb::none())
       .def(
           "wait_layer",
           [](const PyTransfer& self, int layer, nb::handle stream_object) {
-            const StreamArgument stream(self.device, stream_object);
-            Check(self.transfer->WaitLayer(layer, stream.get()));
+            const auto held = self.Get();
+            const StreamArgument stream(held->device, stream_object);
+            Check(held->transfer.WaitLayer(layer, stream.get()));
             stream.Join();
           },
-          "layer"_a, "stream"_a = nb::none())
+          "layer"_a, nb::kw_only(), "stream"_a = nb::none())
       .def("done",
            [](const PyTransfer& self) {
-             const std::optional<absl::Status> status = self.transfer->Poll();
+             const std::optional<absl::Status> status = self->transfer.Poll();
              if (status) Check(*status);
              return status.has_value();
            })
       .def(
           "synchronize",
           [](const PyTransfer& self, nb::handle timeout) {
-            const auto transfer = self.transfer.Get();
-            AwaitInterruptibly([&](absl::Duration slice) { return transfer->Await(slice); },
+            const auto held = self.Get();
+            AwaitInterruptibly([&](absl::Duration slice) { return held->transfer.Await(slice); },
                                ReadTimeout(timeout));
           },
           "timeout"_a = nb::none());
@@ -158,9 +164,9 @@ void BindTransfers(nb::module_& module) {
           "device_pool"_a, "host_pool"_a, nb::kw_only(),
           "staging_bytes"_a = TransferEngineOptions().staging_bytes, "path"_a = "auto",
           "max_kernel_blocks"_a = 0)
-      .def("backup", Backup, "device"_a, "host"_a, "stream"_a = nb::none(), nb::kw_only(),
+      .def("backup", Backup, "device"_a, "host"_a, nb::kw_only(), "stream"_a = nb::none(),
            "unit"_a = "pages")
-      .def("load", Load, "host"_a, "device"_a, "stream"_a = nb::none(), nb::kw_only(),
+      .def("load", Load, "host"_a, "device"_a, nb::kw_only(), "stream"_a = nb::none(),
            "unit"_a = "pages", "layers"_a = nb::none())
       .def("stats", [](const PyEngine& self) { return ToRecord(self->engine.stats()); });
 }

@@ -14,7 +14,6 @@ from kvtier._core import (
     Prefix,
     Sequence,
     Step,
-    Stream,
     Transfer,
     TransferEngine,
     __version__,
@@ -23,7 +22,7 @@ from kvtier._core import (
     open_store,
     stack_stores,
 )
-from kvtier.errors import (
+from kvtier._errors import (
     DeadlineExceededError,
     Error,
     FailedPreconditionError,
@@ -32,7 +31,7 @@ from kvtier.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from kvtier.records import (
+from kvtier._records import (
     CacheEvent,
     CacheEvents,
     CacheStats,
@@ -42,7 +41,7 @@ from kvtier.records import (
     Media,
     ModelIdentity,
     PageIndexStats,
-    Plane,
+    PlaneSpec,
     RequestScope,
     Reservation,
     StorageStats,
@@ -72,7 +71,7 @@ __all__ = [
     "PageIndex",
     "PageIndexStats",
     "PageStore",
-    "Plane",
+    "PlaneSpec",
     "Pool",
     "Prefetch",
     "Prefix",
@@ -82,7 +81,6 @@ __all__ = [
     "Sequence",
     "Step",
     "StorageStats",
-    "Stream",
     "TierStats",
     "Transfer",
     "TransferEngine",
@@ -95,3 +93,8 @@ __all__ = [
     "open_store",
     "stack_stores",
 ]
+
+# Tracebacks and pickles then give the names that stay.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -1,3 +1,14 @@
+"""The compiled part of kvtier. Import its names from `kvtier` and `kvtier.cache_ops`.
+
+These hold wherever a declaration says nothing else.
+
+Threads: any thread may use, close or drop any object.
+Ownership: a call keeps no argument, and copies lists in host memory before it returns.
+Order: a call touches no stream and does not wait. A `stream` of None is PyTorch's current stream
+on a GPU. On the CPU it is the calling thread, which blocks where a stream would be made to wait.
+A call that is said to block releases the GIL and answers Ctrl-C. Timeouts are in seconds.
+"""
+
 import os
 from collections.abc import Iterable
 from typing import Any, Literal, Protocol, TypeAlias
@@ -5,13 +16,13 @@ from typing import Any, Literal, Protocol, TypeAlias
 import torch
 from typing_extensions import Buffer, Self
 
-from kvtier.records import (
+from kvtier._records import (
     CacheEvents,
     CacheStats,
     Hit,
     ModelIdentity,
     PageIndexStats,
-    Plane,
+    PlaneSpec,
     RequestScope,
     Reservation,
     TransferStats,
@@ -93,21 +104,23 @@ def devices() -> list[str]:
 
 class Closable:
     def close(self) -> None:
-        """Lets go now, as dropping the object would. What others still use stays alive."""
+        """Lets go now, as dropping the object would. What others still use stays alive.
+
+        Blocks while what it frees is in use by queued work. After Ctrl-C that goes on unattended.
+        """
     def __enter__(self) -> Self: ...
     def __exit__(self, *args: object) -> None: ...
 
 class Stream:
-    """An asynchronous stream of our own, on the CPU too."""
+    """Not public: an asynchronous stream, on the CPU too, which tests of order hold up."""
     def __init__(self, device: _Device = "auto") -> None: ...
     @property
-    def device(self) -> str: ...
-    @property
     def handle(self) -> int: ...
-    def synchronize(self, timeout: float | None = None) -> None: ...
+    def synchronize(self) -> None: ...
+    def _sleep(self, milliseconds: int, /) -> None: ...
 
 class KvGeometry:
-    """What one page holds."""
+    """What one page holds. An immutable value."""
     @staticmethod
     def mha(
         *,
@@ -118,7 +131,8 @@ class KvGeometry:
         dtype: _DType = "bfloat16",
         page_size: int = 16,
         layout: Literal["token_major", "head_major", "blocked"] = "token_major",
-    ) -> KvGeometry: ...
+    ) -> KvGeometry:
+        """Multi-head or grouped-query attention. A `value_head_dim` of 0 means `head_dim`."""
     @staticmethod
     def mla(
         *,
@@ -127,12 +141,15 @@ class KvGeometry:
         rope_dim: int = 64,
         dtype: _DType = "bfloat16",
         page_size: int = 16,
-    ) -> KvGeometry: ...
+    ) -> KvGeometry:
+        """Multi-head latent attention: a row is the latent followed by the rotary part."""
     @staticmethod
-    def from_planes(planes: Iterable[Plane], *, dtype: _DType, page_size: int) -> KvGeometry: ...
-    def with_side_planes(self, planes: Iterable[Plane]) -> KvGeometry: ...
+    def from_planes(planes: Iterable[PlaneSpec], *, dtype: _DType, page_size: int) -> KvGeometry:
+        """Any other list. Layers count from 0, and each needs a plane."""
+    def with_side_planes(self, planes: Iterable[PlaneSpec]) -> KvGeometry:
+        """A copy with more planes, such as fp8 scales. Each follows those that its layer has."""
     @property
-    def planes(self) -> list[Plane]:
+    def planes(self) -> list[PlaneSpec]:
         """Ordered by layer, and within a layer K before V."""
     @property
     def layers(self) -> int: ...
@@ -144,6 +161,11 @@ class KvGeometry:
     def dtype(self) -> str: ...
 
 class Pool(Closable):
+    """Pages, and an allocator that reuses them in stream order, which an engine may ignore.
+
+    Lent tensors, engines and caches keep the pool. Freeing it waits for the whole device, which
+    CUDA forbids while a graph is being captured.
+    """
     @property
     def device(self) -> str: ...
     @property
@@ -155,11 +177,16 @@ class Pool(Closable):
     @property
     def bytes(self) -> int: ...
     def layer(self, layer: int) -> tuple[torch.Tensor, ...]:
-        """A zero-copy tensor [pages, ...] for each of the layer's planes. It keeps the pool."""
-    def allocate(self, count: int, stream: _Stream = None) -> list[int]:
+        """A zero-copy tensor [pages, ...] for each of the layer's planes. It keeps the pool.
+
+        Using it is ordered with no transfer: wait for those that touch its pages.
+        """
+    def allocate(self, count: int, *, stream: _Stream = None) -> list[int]:
         """Takes pages, and orders `stream` behind their last use."""
-    def free(self, pages: _Ints, after: Transfer | _Stream = None) -> None:
-        """Gives pages back at once. Their next owner waits for `after`."""
+    def free(self, pages: _Ints, *, last_use: Transfer | _Stream = None) -> None:
+        """Gives pages back at once. Their next owner waits for that transfer, or for what that
+        stream holds now.
+        """
 
 class DevicePool(Pool):
     def __init__(
@@ -171,12 +198,15 @@ class DevicePool(Pool):
         pages: int = 0,
         padding_page: bool = False,
     ) -> None:
-        """Allocates zeroed memory. Set one of `bytes` and `pages`."""
+        """Allocates memory, and waits until it is zeroed. Set one of `bytes` and `pages`."""
     @staticmethod
     def borrow(
         geometry: KvGeometry, tensors: Iterable[_Tensor], *, padding_page: bool = False
     ) -> DevicePool:
-        """Uses one tensor [pages, ...] or [slots, ...] for each plane, with its strides."""
+        """Uses one tensor [pages, ...] or [slots, ...] for each plane, with its strides.
+
+        Keeps their memory for as long as the pool lives. It must not be resized meanwhile.
+        """
 
 class HostPool(Pool):
     def __init__(
@@ -189,28 +219,38 @@ class HostPool(Pool):
         layout: _HostLayout = "page_major",
         ranks_on_machine: int = 1,
     ) -> None:
-        """Allocates zeroed, pinned memory. Set one of `ratio`, `bytes` and `pages`."""
+        """Blocks to allocate zeroed, pinned memory. Set one of `ratio`, `bytes` and `pages`."""
     @staticmethod
     def borrow(device_pool: DevicePool, tensors: Iterable[_Tensor]) -> HostPool:
-        """Uses one CPU tensor for each plane, and pins what is not pinned yet."""
+        """Uses one CPU tensor for each plane, and pins what is not pinned yet.
+
+        Keeps their memory as `DevicePool.borrow` does. What the engine pinned must stay pinned.
+        """
     @staticmethod
     def borrow_buffer(device_pool: DevicePool, buffer: _Tensor, *, layout: _HostLayout) -> HostPool:
         """The same for one contiguous tensor that holds whole pages in `layout`."""
     @property
-    def layout(self) -> _HostLayout | None: ...
+    def layout(self) -> _HostLayout | None:
+        """None for memory that was borrowed plane by plane."""
 
 class Transfer:
     """A backup or load that has been queued. Dropping it does not cancel it."""
     def wait(self, stream: _Stream = None) -> None:
         """Orders later work on `stream` behind the transfer."""
-    def wait_layer(self, layer: int, stream: _Stream = None) -> None: ...
+    def wait_layer(self, layer: int, *, stream: _Stream = None) -> None:
+        """The same for one layer. Both refuse a stream that is being captured."""
     def done(self) -> bool:
         """Whether it has ended. Raises its error if it failed."""
     def synchronize(self, timeout: float | None = None) -> None:
         """Blocks until it has ended. Raises its error if it failed."""
 
 class TransferEngine(Closable):
-    """A transfer runs behind what `stream` holds, and behind earlier ones in its direction."""
+    """Moves pages or slots between two pools, which it keeps. Closing it waits for its transfers.
+
+    A transfer runs behind what `stream` holds, and behind earlier ones in its direction. `stream`
+    does not wait for it until told to. A list on the GPU is read there: it is kept until the
+    transfer ends, and must stay unchanged.
+    """
     def __init__(
         self,
         device_pool: DevicePool,
@@ -221,14 +261,15 @@ class TransferEngine(Closable):
         max_kernel_blocks: int = 0,
     ) -> None: ...
     def backup(
-        self, device: _Ints, host: _Ints, stream: _Stream = None, *, unit: _Unit = "pages"
-    ) -> Transfer: ...
+        self, device: _Ints, host: _Ints, *, stream: _Stream = None, unit: _Unit = "pages"
+    ) -> Transfer:
+        """Copies `device[i]` to `host[i]` in all layers."""
     def load(
         self,
         host: _Ints,
         device: _Ints,
-        stream: _Stream = None,
         *,
+        stream: _Stream = None,
         unit: _Unit = "pages",
         layers: range | None = None,
     ) -> Transfer:
@@ -236,16 +277,20 @@ class TransferEngine(Closable):
     def stats(self) -> TransferStats: ...
 
 class PageHasher:
-    """Derives page keys, equal in every process and on every machine."""
+    """Derives page keys, equal in every process and on every machine. An immutable value."""
     def __init__(self, identity: ModelIdentity, geometry: KvGeometry) -> None: ...
-    def keys(self, tokens: _Ints, scope: RequestScope | None = None) -> list[bytes]: ...
+    def keys(self, tokens: _Ints, *, scope: RequestScope | None = None) -> list[bytes]:
+        """One key of 32 bytes for each full page of `tokens`."""
     def keys_from_digests(
-        self, digests: Iterable[bytes | str], scope: RequestScope | None = None
+        self, digests: Iterable[bytes | str], *, scope: RequestScope | None = None
     ) -> list[bytes]:
         """Keys from an engine's own digest of each page, of any length."""
 
 class PageIndex:
-    """Maps any 32-byte keys to the page ids of one tier, and decides what to evict."""
+    """Maps any 32-byte keys to the page ids of one tier, and decides what to evict.
+
+    It knows no device. A page is not evicted while it is held or reserved.
+    """
     def __init__(
         self, pages: int, *, page_size: int = 16, eviction: _Eviction = "learned"
     ) -> None: ...
@@ -253,18 +298,27 @@ class PageIndex:
         """How many of `keys`, from the first, are published."""
     def hold(self, keys: Iterable[bytes]) -> list[int]:
         """Holds those keys and returns their pages."""
-    def release(self, keys: Iterable[bytes]) -> None: ...
-    def reserve(self, keys: Iterable[bytes], parent: bytes | None = None) -> Reservation:
+    def release(self, keys: Iterable[bytes]) -> None:
+        """Undoes one hold of each key."""
+    def reserve(self, keys: Iterable[bytes], *, parent: bytes | None = None) -> Reservation:
         """Finds pages for the keys that it lacks. Publish or abandon each."""
-    def publish(self, keys: Iterable[bytes]) -> None: ...
-    def abandon(self, keys: Iterable[bytes]) -> None: ...
+    def publish(self, keys: Iterable[bytes]) -> None:
+        """Makes reserved keys hits, once their pages have been written."""
+    def abandon(self, keys: Iterable[bytes]) -> None:
+        """Frees the pages of reserved keys."""
     def touch(self, keys: Iterable[bytes]) -> None:
         """Tells the policy that one request used `keys`."""
-    def evict(self, count: int) -> list[bytes]: ...
+    def evict(self, count: int) -> list[bytes]:
+        """Frees up to `count` pages, and returns their keys."""
     def stats(self) -> PageIndexStats: ...
 
 class PageStore(Closable):
-    """Pages of bytes under keys of up to 64 bytes. A miss is False, and other failures raise."""
+    """Pages of bytes under keys of up to 64 bytes. A miss is False, and other failures raise.
+
+    Calls block, and touch no page after they return or raise. One that Ctrl-C ends goes on until
+    its timeout, so it may still take effect. For that the main thread's pages are copied once more.
+    Caches and stacks keep their stores. It cannot be subclassed in Python.
+    """
     def contains(self, keys: _StoreKeys, *, timeout: float | None = 10.0) -> list[bool]: ...
     def get(
         self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: float | None = 10.0
@@ -276,50 +330,70 @@ class PageStore(Closable):
     def erase(self, keys: _StoreKeys, *, timeout: float | None = 10.0) -> None: ...
 
 def open_store(url: str) -> PageStore:
-    """Opens "file:///DIR?size=20GiB" or "redis://HOST:PORT"."""
+    """Blocks to open "file:///DIR?size=20GiB" or "redis://HOST:PORT"."""
 
 def open_disk_store(
     directory: str | os.PathLike[str], *, bytes: int, direct_io: bool = True, io_uring: bool = True
-) -> PageStore: ...
+) -> PageStore:
+    """Blocks to open or create a store of at most `bytes`, which no other process may have open."""
+
 def stack_stores(stores: Iterable[PageStore | str]) -> PageStore:
     """One store made of several, nearest first."""
 
 class Prefix(Closable):
-    """The cached pages found for a request, held until it is closed or begun."""
+    """A request's cached pages, held until it is closed or begun. It keeps its cache."""
     @property
     def hit(self) -> Hit: ...
     @property
     def cached_tokens(self) -> int: ...
-    def truncate(self, tokens: int) -> None: ...
+    def truncate(self, tokens: int) -> None:
+        """Lets go of all but the whole pages within the first `tokens`."""
 
 class Prefetch(Closable):
-    """A request whose pages are being fetched from storage. Closing it stops the fetch."""
-    def done(self) -> bool: ...
+    """A request whose pages are being fetched from storage. It keeps its cache.
+
+    Closing it stops the fetch, and what has arrived stays cached.
+    """
+    def done(self) -> bool:
+        """Whether `take` would not have to wait."""
     def take(self, timeout: float | None = None) -> Prefix:
-        """Waits up to `timeout`, stops the fetch, and matches what has arrived."""
+        """Blocks up to `timeout`, stops the fetch, and matches what has arrived."""
 
 class Sequence(Closable):
-    """A running request. Closing it ends the request, and its full pages stay cached."""
+    """A running request, which keeps its cache.
+
+    Closing it ends the request. Its full pages stay cached, and none is reused before its last
+    step has run.
+    """
     @property
     def hit(self) -> Hit: ...
     @property
     def cached_tokens(self) -> int: ...
     @property
-    def computed_tokens(self) -> int: ...
+    def computed_tokens(self) -> int:
+        """Tokens with KV: the cached ones and those of committed steps."""
     @property
-    def known_tokens(self) -> int: ...
+    def known_tokens(self) -> int:
+        """Tokens whose ids it has: the prompt and what was appended."""
     @property
     def pages(self) -> list[int]: ...
     def check(self) -> None:
         """Raises once a transfer or the device has failed."""
-    def append(self, tokens: _Ints) -> None: ...
-    def truncate(self, tokens: int) -> None: ...
-    def fork(self) -> Sequence: ...
+    def append(self, tokens: _Ints) -> None:
+        """Adds the ids of generated tokens, before or after the step that computes them."""
+    def truncate(self, tokens: int) -> None:
+        """Keeps at most the first `tokens`, both ids and KV."""
+    def fork(self) -> Sequence:
+        """A second sequence that shares the pages, until one of the two writes."""
     def suspend(self) -> None:
         """Moves it to the host. The next step that names it resumes it."""
 
 class Step(Closable):
-    """One forward pass. Closing it before `commit` abandons it. It fills int32 CPU tensors."""
+    """One forward pass, which keeps its sequences' pages and the stream object that prepared it.
+
+    Closing it before `commit` abandons it, behind what that stream then holds. It fills contiguous
+    int32 CPU tensors at once, and pads those that are larger than needed.
+    """
     @property
     def rows(self) -> int: ...
     @property
@@ -328,18 +402,27 @@ class Step(Closable):
     def max_pages(self) -> int: ...
     @property
     def total_pages(self) -> int: ...
-    def fill_page_tables(self, tables: _Tensor, padding: int = 0) -> None: ...
-    def fill_page_tables_csr(self, offsets: _Tensor, pages: _Tensor) -> None: ...
-    def fill_lengths(self, lengths: _Tensor) -> None: ...
+    def fill_page_tables(self, tables: _Tensor, *, padding: int = 0) -> None:
+        """One row of page ids for each sequence, at least `max_pages` wide."""
+    def fill_page_tables_csr(self, offsets: _Tensor, pages: _Tensor) -> None:
+        """Row i is `pages[offsets[i]:offsets[i + 1]]`."""
+    def fill_lengths(self, lengths: _Tensor) -> None:
+        """The tokens of each row, the new ones included."""
     def fill_slots(self, slots: _Tensor) -> None:
         """The slot of each new token, padded with -1. `slots` may be int64."""
-    def wait(self, stream: _Stream = None) -> None: ...
-    def wait_layer(self, layer: int, stream: _Stream = None) -> None:
+    def wait(self, stream: _Stream = None) -> None:
+        """Orders later work on `stream` behind the loads of all layers."""
+    def wait_layer(self, layer: int, *, stream: _Stream = None) -> None:
         """Call this, or `wait`, before reading or writing a layer."""
-    def commit(self, stream: _Stream = None) -> None: ...
+    def commit(self, stream: _Stream = None) -> None:
+        """Makes full pages hits. `stream` must by now hold all work that uses the step's pages."""
 
 class KvCache(Closable):
-    """A prefix cache over all tiers: tokens in, page tables out."""
+    """A prefix cache over all tiers: tokens in, page tables out.
+
+    It keeps its pools and its store. Once it and all its handles are closed, it waits for its
+    transfers and gives queued stores one more `store_timeout`.
+    """
     def __init__(
         self,
         device_pool: DevicePool,
@@ -358,23 +441,30 @@ class KvCache(Closable):
         store_timeout: float = 10.0,
         fetch_threads: int = 2,
     ) -> None: ...
-    def match(self, tokens: _Ints, scope: RequestScope | None = None) -> Prefix:
+    def match(self, tokens: _Ints, *, scope: RequestScope | None = None) -> Prefix:
         """Holds the longest run of pages in memory that leaves a token to compute."""
-    def prefetch(self, tokens: _Ints, scope: RequestScope | None = None) -> Prefetch:
+    def start_prefetch(self, tokens: _Ints, *, scope: RequestScope | None = None) -> Prefetch:
         """In place of `match`: also fetches what storage has, in the background."""
-    def lookup(self, tokens: _Ints, scope: RequestScope | None = None) -> Hit:
+    def lookup(self, tokens: _Ints, *, scope: RequestScope | None = None) -> Hit:
         """What `match` would find, with no side effects."""
-    def pin(self, tokens: _Ints, scope: RequestScope | None = None) -> Prefix:
+    def pin(self, tokens: _Ints, *, scope: RequestScope | None = None) -> Prefix:
         """Like `match`, but up to the last token."""
     def begin(self, prefix: Prefix) -> Sequence:
         """Starts the request, and closes `prefix`."""
-    def prepare(self, batch: Iterable[tuple[Sequence, int]], stream: _Stream = None) -> Step:
-        """Finds pages for each sequence's next tokens, or raises ResourceExhaustedError."""
+    def prepare(self, batch: Iterable[tuple[Sequence, int]], *, stream: _Stream = None) -> Step:
+        """Finds pages for each sequence's next tokens, or raises ResourceExhaustedError.
+
+        Work queued on `stream` from now on may use them, after `Step.wait_layer`.
+        """
     @property
-    def available_pages(self) -> int: ...
-    def set_weights_version(self, version: str | bytes) -> None: ...
-    def clear(self, tier: Literal["device", "host"]) -> None: ...
+    def available_pages(self) -> int:
+        """The device pages that `prepare` could have now: the free and the evictable ones."""
+    def set_weights_version(self, version: str | bytes) -> None:
+        """From now on, finds only pages computed under `version`."""
+    def clear(self, tier: Literal["device", "host"]) -> None:
+        """Removes the tier's pages without backing them up, except those that are held."""
     def drain(self, timeout: float | None = None) -> None:
-        """Waits for all transfers, stores and fetches. Those queued meanwhile can prolong it."""
+        """Blocks for all transfers, stores and fetches. Those queued meanwhile can prolong it."""
     def stats(self) -> CacheStats: ...
-    def take_events(self) -> CacheEvents: ...
+    def take_events(self) -> CacheEvents:
+        """Empties the feed, which `max_events` turns on."""

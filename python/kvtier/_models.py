@@ -11,7 +11,7 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from kvtier._core import KvGeometry
-from kvtier.errors import InvalidArgumentError
+from kvtier._errors import InvalidArgumentError
 
 # Arguments of generate() that are no settings of GenerationConfig, and leave the KV alone.
 _HARMLESS_ARGUMENTS = {

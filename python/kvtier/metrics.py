@@ -2,14 +2,16 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 from prometheus_client import registry
 from prometheus_client.core import Metric
 
-from kvtier.errors import FailedPreconditionError
-from kvtier.records import CacheStats, LatencyHistogram, TransferStats
+from kvtier._errors import FailedPreconditionError, InvalidArgumentError
+from kvtier._records import CacheStats, LatencyHistogram, TransferStats
+
+__all__ = ["Collector"]
 
 
 class _Source(Protocol):
@@ -17,34 +19,53 @@ class _Source(Protocol):
 
 
 class Collector(registry.Collector):
-    """Reads a KvCache, a TransferEngine or a PrefixCache at each scrape.
+    """Reads a KvCache, a TransferEngine or a PrefixCache at each scrape. Thread-safe.
 
-    It does not keep `source` alive, and reports nothing once that is closed. Collectors with
-    different `labels` can share a registry.
+    It does not keep `source` alive, and reports nothing of it once it is closed.
     """
 
     def __init__(self, source: _Source, *, labels: Mapping[str, str] | None = None) -> None:
+        self._readers: list[_Reader] = []
+        self.add(source, labels=labels)
+
+    def add(self, source: _Source, *, labels: Mapping[str, str] | None = None) -> None:
+        """Reads one more source, under other labels. A registry takes only one collector."""
+        labels = dict(labels or {})
+        live = [reader for reader in self._readers if reader.stats() is not None]
+        if any(reader.labels == labels for reader in live):
+            raise InvalidArgumentError(f"labels is {labels}, as for another source")
+        self._readers.append(_Reader(source, labels))
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}  # a scrape may declare each only once
+        for reader in self._readers:
+            for metric in reader.metrics():
+                if families.setdefault(metric.name, metric) is not metric:
+                    families[metric.name].samples += metric.samples
+        return families.values()
+
+
+class _Reader:
+    def __init__(self, source: _Source, labels: dict[str, str]) -> None:
         self._source = weakref.ref(source)
-        self._labels = dict(labels or {})
+        self.labels = labels
 
-    def describe(self) -> list[Metric]:
-        """Claims no names, so that the registry accepts a second collector."""
-        return []
-
-    def collect(self) -> Iterator[Metric]:
+    def stats(self) -> CacheStats | TransferStats | None:
         source = self._source()
-        if source is None:
-            return
         try:
-            stats = source.stats()
+            return None if source is None else source.stats()
         except FailedPreconditionError:
-            return
+            return None
+
+    def metrics(self) -> Iterator[Metric]:
+        stats = self.stats()
         if isinstance(stats, CacheStats):
             yield from self._requests(stats)
             yield from self._tiers(stats)
             yield from self._storage(stats)
             stats = stats.transfers
-        yield from self._transfers(stats)
+        if stats is not None:
+            yield from self._transfers(stats)
 
     def _metric(
         self, name: str, text: str, values: float | Mapping[str, float], label: str = ""
@@ -54,9 +75,9 @@ class Collector(registry.Collector):
         metric = Metric(f"kvtier_{family}", text, "gauge" if family == name else "counter")
         if isinstance(values, Mapping):
             for key, value in values.items():
-                metric.add_sample(f"kvtier_{name}", {**self._labels, label: key}, value)
+                metric.add_sample(f"kvtier_{name}", {**self.labels, label: key}, value)
         else:
-            metric.add_sample(f"kvtier_{name}", self._labels, values)
+            metric.add_sample(f"kvtier_{name}", self.labels, values)
         return metric
 
     def _requests(self, stats: CacheStats) -> Iterator[Metric]:
@@ -112,7 +133,7 @@ class Collector(registry.Collector):
         name = "kvtier_latency_seconds"
         metric = Metric(name, "Time from queueing an operation to its end", "histogram")
         for operation, histogram in histograms.items():
-            labels = {**self._labels, "operation": operation}
+            labels = {**self.labels, "operation": operation}
             bounds = [str(2**i / 1e6) for i in range(len(histogram.counts) - 1)] + ["+Inf"]
             for bound, count in zip(bounds, itertools.accumulate(histogram.counts), strict=True):
                 metric.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)

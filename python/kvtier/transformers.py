@@ -10,8 +10,8 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kvtier import _models
 from kvtier._core import DevicePool, HostPool, KvCache, PageStore, Sequence, reshape_and_cache_flash
-from kvtier.errors import FailedPreconditionError, InvalidArgumentError
-from kvtier.records import CacheStats, ModelIdentity, RequestScope
+from kvtier._errors import FailedPreconditionError, InvalidArgumentError
+from kvtier._records import CacheStats, ModelIdentity, RequestScope
 
 __all__ = ["PrefixCache"]
 
@@ -41,9 +41,13 @@ class PrefixCache:
             if size < geometry.page_bytes:
                 raise InvalidArgumentError(f"{name} is {size}; a page takes {geometry.page_bytes}")
         if weights_version is None and store is not None:
-            identity = ModelIdentity(type(model).__name__, _models.fingerprint(model))
+            identity = ModelIdentity(
+                model=type(model).__name__, weights_version=_models.fingerprint(model)
+            )
         else:
-            identity = ModelIdentity(model.name_or_path, weights_version or "")
+            identity = ModelIdentity(
+                model=model.name_or_path, weights_version=weights_version or ""
+            )
 
         device_pool = DevicePool(geometry, device=self._device, bytes=device_bytes)
         host_pool = HostPool(device_pool, bytes=host_bytes)
@@ -113,7 +117,11 @@ class PrefixCache:
         self, prompt: torch.Tensor, scope: RequestScope | None
     ) -> Iterator[tuple[Sequence, DynamicCache]]:
         with contextlib.ExitStack() as stack:
-            with self.cache.prefetch(prompt, scope) as fetch, fetch.take() as prefix, self._lock:
+            with (
+                self.cache.start_prefetch(prompt, scope=scope) as fetch,
+                fetch.take() as prefix,
+                self._lock,
+            ):
                 room = self.cache.available_pages * self._page_size
                 prefix.truncate(min(prefix.cached_tokens, prefix.hit.device_tokens + room))
                 sequence = stack.enter_context(self.cache.begin(prefix))

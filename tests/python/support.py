@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import kvtier
+from kvtier import DevicePool, HostPool, TransferEngine
+from kvtier._core import Stream
 
 ROOT = Path(__file__).resolve().parents[2]
 GEOMETRY = kvtier.KvGeometry.mha(layers=2, kv_heads=2, head_dim=8, dtype="float16", page_size=4)
@@ -21,6 +23,22 @@ def same_bits(a, b):
 
 def planes(pool):
     return [plane for layer in range(pool.geometry.layers) for plane in pool.layer(layer)]
+
+
+def make_rig(device, **host_options):
+    device_pool = DevicePool(GEOMETRY, device=device, pages=8)
+    for plane in planes(device_pool):
+        plane.normal_()
+    host_pool = HostPool(device_pool, pages=8, **host_options)
+    return device_pool, host_pool, TransferEngine(device_pool, host_pool)
+
+
+def held_stream(device, milliseconds):
+    if device != "cpu":
+        torch.cuda.synchronize()
+    stream = Stream(device)
+    stream._sleep(milliseconds)
+    return stream
 
 
 def refused(naming):

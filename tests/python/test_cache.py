@@ -12,8 +12,12 @@ from kvtier import Hit, Media, ModelIdentity, RequestScope
 from kvtier.metrics import Collector
 from support import GEOMETRY, planes, refused
 
-IDENTITY = ModelIdentity("model", "v1")
+IDENTITY = ModelIdentity(model="model", weights_version="v1")
 PROMPT = list(range(100, 113))  # three pages and a token
+
+
+def hit(device=0, host=0, storage=0):
+    return Hit(device_tokens=device, host_tokens=host, storage_tokens=storage)
 
 
 class Engine:
@@ -39,7 +43,7 @@ class Engine:
             step.commit()
 
     def serve(self, tokens, scope=None):
-        with self.cache.begin(self.cache.prefetch(tokens, scope).take()) as sequence:
+        with self.cache.begin(self.cache.start_prefetch(tokens, scope=scope).take()) as sequence:
             self.compute(sequence, tokens)
             sequence.check()
             return sequence.hit
@@ -48,16 +52,16 @@ class Engine:
 def test_a_prompt_is_found_in_each_tier(device, tmp_path):
     url = f"file://{tmp_path}?size=8MiB"
     engine = Engine(device, store=url)
-    assert engine.serve(PROMPT) == Hit(0, 0, 0)
-    assert engine.serve(PROMPT) == Hit(12, 0, 0)
+    assert engine.serve(PROMPT) == hit()
+    assert engine.serve(PROMPT) == hit(device=12)
     engine.cache.drain()
     engine.cache.clear("device")
     for plane in planes(engine.pool):
         plane.zero_()
-    assert engine.cache.lookup(torch.tensor(PROMPT)) == Hit(0, 12, 0)
-    assert engine.serve(PROMPT) == Hit(0, 12, 0)
+    assert engine.cache.lookup(torch.tensor(PROMPT)) == hit(host=12)
+    assert engine.serve(PROMPT) == hit(host=12)
     engine.cache.close()
-    assert Engine(device, store=url).serve(PROMPT) == Hit(0, 0, 12)
+    assert Engine(device, store=url).serve(PROMPT) == hit(storage=12)
 
 
 def test_scopes_and_weights_versions_keep_pages_apart(device):
@@ -66,9 +70,9 @@ def test_scopes_and_weights_versions_keep_pages_apart(device):
     for scope, tokens in (
         (RequestScope(salt="tenant"), 0),
         (RequestScope(adapter=b"\xff\x00"), 0),
-        (RequestScope(media=[Media(b"image", position=9, tokens=2)]), 8),
+        (RequestScope(media=[Media(digest=b"image", position=9, tokens=2)]), 8),
     ):
-        assert engine.cache.lookup(PROMPT, scope).tokens == tokens
+        assert engine.cache.lookup(PROMPT, scope=scope).tokens == tokens
     engine.cache.set_weights_version("v2")
     assert engine.cache.lookup(PROMPT).tokens == 0
 
@@ -94,7 +98,7 @@ def test_a_prefix_holds_its_pages_until_it_is_closed(device):
         with pytest.raises(kvtier.ResourceExhaustedError):
             engine.serve(list(range(24)))
         pinned.truncate(7)
-        assert (pinned.hit, cache.available_pages) == (Hit(4, 0, 0), 7)
+        assert (pinned.hit, cache.available_pages) == (hit(device=4), 7)
     assert cache.available_pages == 8
 
 
@@ -139,8 +143,8 @@ def test_events_carry_the_hashers_keys(device):
         (r"tokens\[1\]", lambda cache: cache.match([1, "a"])),
         (r"tokens\[0\].*32 bits", lambda cache: cache.match([1 << 31])),
         ("tokens.*one dimension", lambda cache: cache.match(torch.ones(1, 2, dtype=torch.long))),
-        ("scope", lambda cache: cache.match([1], {"salt": "a"})),
-        ("salt", lambda cache: cache.match([1], RequestScope(salt=5))),
+        ("scope", lambda cache: cache.match([1], scope={"salt": "a"})),
+        ("salt", lambda cache: cache.match([1], scope=RequestScope(salt=5))),
         (r"batch\[0\]", lambda cache: cache.prepare([(cache.match([1]), 1)])),
         ("tier", lambda cache: cache.clear("disk")),
     ],
@@ -153,8 +157,11 @@ def test_a_bad_argument_is_named(naming, call):
 def test_prometheus_reads_the_statistics_of_live_caches(device):
     registry = CollectorRegistry(auto_describe=True)
     engines = [Engine(device), Engine(device)]
-    for rank, engine in enumerate(engines):
-        registry.register(Collector(engine.cache, labels={"rank": str(rank)}))
+    collector = Collector(engines[0].cache, labels={"rank": "0"})
+    registry.register(collector)
+    with refused("labels"):
+        collector.add(engines[1].cache, labels={"rank": "0"})
+    collector.add(engines[1].cache, labels={"rank": "1"})
     for _ in range(3):
         engines[0].serve(PROMPT)
     engines[0].cache.drain()
@@ -167,7 +174,7 @@ def test_prometheus_reads_the_statistics_of_live_caches(device):
     assert read("cached_pages", tier="host") == 3
     assert read("transfer_bytes_total", direction="backup") == 3 * GEOMETRY.page_bytes
     assert read("latency_seconds_bucket", operation="backup", le="+Inf") == 1
-    assert b"# TYPE kvtier_requests_total counter" in generate_latest(registry)
+    assert generate_latest(registry).count(b"# TYPE kvtier_requests_total counter") == 1
     engines[0].cache.close()
     assert read("requests_total") is None
 
@@ -185,7 +192,9 @@ def test_the_index_files_an_engines_own_hashes():
     assert index.evict(2) == []
     index.release(keys[:2])
     assert index.evict(1) == keys[1:2]
-    assert index.stats() == kvtier.PageIndexStats(3, 2, 1, 1)
+    assert index.stats() == kvtier.PageIndexStats(
+        pages=3, free_pages=2, evictable_pages=1, evictions=1
+    )
     with refused(r"keys\[1\].*32 bytes"):
         index.lookup([keys[0], b"short"])
 

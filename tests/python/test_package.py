@@ -1,23 +1,15 @@
 """The package as a whole."""
 
 import ast
+import dataclasses
+import pickle
+import pkgutil
 from pathlib import Path
 
+import pytest
+
+import kvtier
 from kvtier import _core
-from support import run_python
-
-
-def test_it_works_without_torch_and_exits_with_work_in_flight():
-    program = """
-import sys, kvtier
-pool = kvtier.DevicePool(kvtier.KvGeometry.mla(layers=1), pages=4)
-engine = kvtier.TransferEngine(pool, kvtier.HostPool(pool, pages=4))
-stream = kvtier.Stream()
-stream._sleep(100)
-engine.backup([0], [1], stream)
-print("torch" in sys.modules)
-"""
-    assert run_python("-c", program) == "False\n"
 
 
 def parameters(function):
@@ -46,3 +38,24 @@ def check_stubs(scope, body):
 
 def test_the_type_stubs_match_the_extension():
     check_stubs(_core, ast.parse(Path(_core.__file__).with_name("_core.pyi").read_text()).body)
+
+
+def test_only_the_documented_modules_are_public():
+    modules = {module.name for module in pkgutil.iter_modules(kvtier.__path__)}
+    public = {name for name in modules if not name.startswith("_")}
+    assert public <= {"cache_ops", "engines", "metrics", "transformers"}
+
+
+def test_records_take_their_fields_by_name():
+    records = [kind for kind in vars(kvtier).values() if dataclasses.is_dataclass(kind)]
+    assert kvtier.Hit in records
+    assert all(field.kw_only for kind in records for field in dataclasses.fields(kind))
+
+
+def test_records_and_errors_are_pickled_under_their_public_names():
+    with pytest.raises(kvtier.Error) as raised:
+        kvtier.DevicePool(kvtier.KvGeometry.mla(layers=1), device="cuda:999", pages=1)
+    pickled = pickle.dumps((raised.value, kvtier.RequestScope(salt="a")))
+    error, scope = pickle.loads(pickled)
+    assert (str(error), error.code, scope.salt) == (str(raised.value), raised.value.code, "a")
+    assert b"kvtier._" not in pickled

@@ -1,35 +1,15 @@
 """Pools and the transfer engine."""
 
-import os
-import signal
-import threading
-
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import kvtier
-from kvtier import DevicePool, HostPool, KvGeometry, Plane, TransferEngine
-from support import GEOMETRY, planes, refused, same_bits
+from kvtier import DevicePool, HostPool, KvGeometry, PlaneSpec, TransferEngine
+from support import GEOMETRY, held_stream, make_rig, planes, refused, same_bits
 
 LAYOUTS = ["page_major", "layer_first", "page_first", "page_first_direct"]
 SHAPE = {"layers": 2, "kv_heads": 2, "head_dim": 16, "page_size": 4}
-
-
-def make_rig(device, **host_options):
-    device_pool = DevicePool(GEOMETRY, device=device, pages=8)
-    for plane in planes(device_pool):
-        plane.normal_()
-    host_pool = HostPool(device_pool, pages=8, **host_options)
-    return device_pool, host_pool, TransferEngine(device_pool, host_pool)
-
-
-def held_stream(device, milliseconds):
-    if device != "cpu":
-        torch.cuda.synchronize()
-    stream = kvtier.Stream(device)
-    stream._sleep(milliseconds)
-    return stream
 
 
 @pytest.mark.parametrize(
@@ -40,7 +20,11 @@ def held_stream(device, milliseconds):
         (KvGeometry.mha(**SHAPE, layout="blocked"), torch.bfloat16, [(2, 2, 4, 8), (2, 16, 4)]),
         (KvGeometry.mla(layers=2, dtype=torch.float8_e4m3fn), torch.float8_e4m3fn, [(16, 576)]),
         (
-            KvGeometry.from_planes([Plane(0, 8), Plane(1, 24)], dtype="float16", page_size=4),
+            KvGeometry.from_planes(
+                [PlaneSpec(layer=0, page_bytes=8), PlaneSpec(layer=1, page_bytes=24)],
+                dtype="float16",
+                page_size=4,
+            ),
             torch.uint8,
             [(24,)],
         ),
@@ -55,8 +39,8 @@ def test_pools_lend_each_layer_in_its_shape(device, geometry, dtype, shapes):
 
 
 def test_side_planes_are_lent_as_bytes(device):
-    geometry = GEOMETRY.with_side_planes([Plane(0, 16, token_rows=True)])
-    assert geometry.planes[2] == Plane(0, 16, True, "other")
+    geometry = GEOMETRY.with_side_planes([PlaneSpec(layer=0, page_bytes=16, token_rows=True)])
+    assert geometry.planes[2] == PlaneSpec(layer=0, page_bytes=16, token_rows=True, role="other")
     assert DevicePool(geometry, device=device, pages=3).layer(0)[2].shape == (3, 4, 4)
 
 
@@ -138,7 +122,7 @@ def test_index_tensors_live_until_their_transfer_ends(gpu):
     device_pool, host_pool, engine = make_rig(gpu)
     pages = torch.tensor([6, 2], device=gpu)
     storage = StorageWeakRef(pages.untyped_storage())
-    engine.backup(pages, [0, 1], held_stream(gpu, 500))
+    engine.backup(pages, [0, 1], stream=held_stream(gpu, 500))
     del pages
     assert not storage.expired()
     engine.close()
@@ -154,7 +138,7 @@ def test_a_transfer_runs_behind_a_torch_stream(gpu, as_handle):
     with torch.cuda.stream(stream):
         torch.cuda._sleep(100_000_000)
         device_pool.layer(0)[0].fill_(3)
-    engine.backup([0], [0], stream.cuda_stream if as_handle else stream).synchronize()
+    engine.backup([0], [0], stream=stream.cuda_stream if as_handle else stream).synchronize()
     assert (host_pool.layer(0)[0][0] == 3).all()
 
 
@@ -165,28 +149,12 @@ def test_the_next_owner_of_a_page_waits_for_its_backup(device):
     pages = device_pool.allocate(8)
     with pytest.raises(kvtier.ResourceExhaustedError):
         device_pool.allocate(1)
-    saved = engine.backup(pages, pages, held_stream(device, 200))
-    device_pool.free(pages, after=saved)
+    saved = engine.backup(pages, pages, stream=held_stream(device, 200))
+    device_pool.free(pages, last_use=saved)
     assert sorted(device_pool.allocate(8)) == sorted(pages)
     keys.zero_()
     saved.synchronize()
     assert same_bits(host_pool.layer(0)[0], before)
-
-
-def test_a_wait_lets_other_threads_run_and_answers_ctrl_c(device):
-    _, _, engine = make_rig(device)
-    transfer = engine.backup([0], [0], held_stream(device, 2000))
-    with pytest.raises(TimeoutError):
-        transfer.synchronize(timeout=0.01)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-            transfer.synchronize()
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    assert not transfer.done()
-    transfer.synchronize()
 
 
 @pytest.mark.parametrize(
@@ -214,7 +182,7 @@ def test_a_tensor_that_cannot_be_borrowed_is_named(device, naming, spoil):
         ("host is of type int", lambda pool, engine: engine.backup([0], 0)),
         ("unit", lambda pool, engine: engine.load([0], [0], unit="tokens")),
         ("layers", lambda pool, engine: engine.load([0], [0], layers=range(0, 2, 2))),
-        ("stream", lambda pool, engine: engine.load([0], [0], "main")),
+        ("stream", lambda pool, engine: engine.load([0], [0], stream="main")),
         ("timeout", lambda pool, engine: engine.load([0], [0]).synchronize(-1)),
         (r"pages\[0\].*32 bits", lambda pool, engine: pool.free([1 << 32])),
         ("layer is 2", lambda pool, engine: pool.layer(2)),

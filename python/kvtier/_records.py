@@ -1,12 +1,12 @@
-"""Plain values that calls take and return."""
+"""Immutable values that calls take and return. Fields are given by name, so more can be added."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 
-@dataclass(frozen=True)
-class Plane:
+@dataclass(frozen=True, kw_only=True)
+class PlaneSpec:
     """One kind of data of one layer: K, V, an MLA latent, a block of fp8 scales.
 
     With `token_rows` a page is one equal row for each token. Otherwise it moves only as a whole.
@@ -18,7 +18,7 @@ class Plane:
     role: Literal["key", "value", "latent", "other"] = "other"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelIdentity:
     """Whose KV a page holds. `first_layer` is for pipeline parallelism."""
 
@@ -29,7 +29,7 @@ class ModelIdentity:
     first_layer: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Media:
     """An image or a sound, for which `tokens` tokens from `position` on are placeholders."""
 
@@ -38,7 +38,7 @@ class Media:
     tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RequestScope:
     """What, besides its tokens, decides a request's KV or who may share it.
 
@@ -50,7 +50,7 @@ class RequestScope:
     media: Sequence[Media] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reservation:
     """The keys to write, with the page of each and its position in the list that was given."""
 
@@ -62,15 +62,17 @@ class Reservation:
     evicted: list[bytes]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PageIndexStats:
+    """Pages now, and evictions since the index was made."""
+
     pages: int
     free_pages: int
     evictable_pages: int
     evictions: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hit:
     """The leading tokens of a request that need no compute, by the fastest tier that has them."""
 
@@ -83,7 +85,7 @@ class Hit:
         return self.device_tokens + self.host_tokens + self.storage_tokens
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LaneStats:
     """Totals for one direction."""
 
@@ -100,15 +102,17 @@ class LaneStats:
         return self.direct_bytes + self.staged_bytes + self.mapped_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TransferStats:
+    """The device memory that an engine holds, of which the staging ring is part, and its totals."""
+
     device_bytes: int
     staging_bytes: int
     backup: LaneStats
     load: LaneStats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LatencyHistogram:
     """Bucket i counts times below 2**i microseconds that no earlier bucket counts.
 
@@ -119,8 +123,10 @@ class LatencyHistogram:
     sum_seconds: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TierStats:
+    """Pages now, and hits and evictions since the cache was made."""
+
     pages: int
     free_pages: int
     evictable_pages: int
@@ -129,8 +135,10 @@ class TierStats:
     evictions: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StorageStats:
+    """Pages that are queued or prefetched now, then totals. All zero without a store."""
+
     queued_pages: int
     prefetch_pages: int
     hit_tokens: int
@@ -143,8 +151,10 @@ class StorageStats:
     fetch_latency: LatencyHistogram
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CacheStats:
+    """`requests` counts the sequences begun, and `input_tokens` the tokens of their prompts."""
+
     requests: int
     input_tokens: int
     device: TierStats
@@ -156,7 +166,7 @@ class CacheStats:
     transfers: TransferStats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CacheEvent:
     """A page has entered or left a tier. A request's first page has no parent."""
 
@@ -166,7 +176,7 @@ class CacheEvent:
     parent: bytes | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CacheEvents:
     """Oldest first. `lost` counts older events that overflowed the feed."""
 

@@ -26,7 +26,7 @@ class ResourceExhaustedError(Error):
 
 
 class FailedPreconditionError(Error):
-    """The object is closed, or in no state for the call."""
+    """The object is closed, is another process's, or is in no state for the call."""
 
     code = "FAILED_PRECONDITION"
 
