@@ -39,6 +39,10 @@ target_link_libraries(kvtier
 if(BUILD_SHARED_LIBS)
   kvtier_export_public_symbols(kvtier)
 endif()
+if(KVTIER_SANITIZE)
+  target_precompile_headers(kvtier PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/precompiled.h>)
+endif()
 
 add_subdirectory(src/core)
 add_subdirectory(src/runtime)
