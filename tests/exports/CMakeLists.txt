@@ -9,3 +9,5 @@ set_target_properties(kvtier-shared-consumer PROPERTIES RUNTIME_OUTPUT_DIRECTORY
 add_dependencies(kvtier-tests kvtier-shared-consumer kvtier_internals)
 
 add_test(NAME shared-consumer COMMAND kvtier-shared-consumer)
+add_test(NAME exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check.sh
+  $<TARGET_FILE:kvtier_shared> $<TARGET_FILE:kvtier_internals> ${PROJECT_SOURCE_DIR}/include/kvtier)

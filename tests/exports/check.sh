@@ -9,23 +9,21 @@ symbols() { nm --defined-only --extern-only --demangle "$@" | sed -nE 's/^[0-9a-
 exported=$(symbols --dynamic "$shared" | cut -c3- | sort -u)
 # Users compile their own copies of weak symbols, except that a subclass shares its base's type.
 public=$(symbols "$static" | grep -E '^([TDBR] |. (vtable|typeinfo|typeinfo name) for kvtier::)' |
-  cut -c3- | grep -Ev '^[^(]*(kvtier::internal::|::Impl\b|\(anonymous)|\)::' | sort -u)
+  cut -c3- | grep -Ev '^[^(]*(kvtier::internal::|\(anonymous)|\)::' | sort -u)
 declared=$(sed 's|//.*||' "$headers"/*.h | grep -oE '\w+' | sort -u | grep -Evx 'internal|Impl')
 
-status=0
-while read -r symbol; do
-  name=$(sed -E 's/^(vtable|typeinfo|typeinfo name) for //; s/(::operator\b|[(<[]).*//' <<<"$symbol")
-  if [[ $name != kvtier && $name != kvtier::* ]] ||
-    grep -qvxFf <(echo "$declared") <(grep -oE '\w+' <<<"$name"); then
-    echo "exported, but not public: $symbol"
-    status=1
-  fi
-done <<<"$exported"
-
-while read -r symbol; do
-  echo "not exported, and not in kvtier::internal: $symbol"
-  status=1
-done < <(comm -13 <(echo "$exported") <(printf '%s\n' "$public" 'typeinfo for kvtier::PageStore' | sort -u))
-
-((status != 0)) || echo "$(wc -l <<<"$exported") symbols are exported, all public."
-exit $status
+wrong=$(
+  awk 'NR == FNR { declared[$0]; next }
+       { name = $0
+         sub(/^(vtable|typeinfo|typeinfo name) for /, "", name)
+         sub(/(::operator[^A-Za-z0-9_]|[(<[]).*/, "", name)
+         gsub(/~/, "", name)
+         count = split(name, words, "::")
+         known = words[1] == "kvtier"
+         for (i = 2; i <= count; i++) known = known && (words[i] in declared)
+         if (!known) print "exported, but not public: " $0 }' <(echo "$declared") - <<<"$exported"
+  printf '%s\n' "$public" 'typeinfo for kvtier::PageStore' | sort -u |
+    comm -13 <(echo "$exported") - | sed 's/^/neither exported nor internal: /'
+)
+echo "${wrong:-$(wc -l <<<"$exported") symbols are exported, all public.}"
+[[ -z $wrong ]]
