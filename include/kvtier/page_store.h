@@ -18,9 +18,13 @@ namespace kvtier {
 //
 // Calls block, may come from many threads at once, and return one status for each key, in order.
 // They borrow keys and pages until they return and never touch them afterwards, even when they end
-// by their deadline; work not done by then gets DeadlineExceeded. A key or a page outside the
-// limits below fails the whole call with InvalidArgument. List a prefix's pages first to last: a
-// store that must choose keeps a call's earlier keys longer.
+// by their deadline; work not done by then gets DeadlineExceeded. Pages are host memory, and no
+// call is ordered with a stream. A key or a page outside the limits below fails the whole call with
+// InvalidArgument. List a prefix's pages first to last: a store that must choose keeps a call's
+// earlier keys longer.
+//
+// A later release may add fields with defaults to the end of Read and Write, and virtual functions
+// that need no override. A store that wraps another should pass its items on whole.
 class PageStore {
  public:
   // Neither may be empty. A key may hold any bytes.
@@ -42,11 +46,13 @@ class PageStore {
   // No call may be in progress.
   virtual ~PageStore() = default;
 
-  // OK or NotFound. A hint: only Get checks a page.
+  // OK, NotFound, or why the store cannot tell. A hint: only Get checks a page. It counts as a use
+  // of the page, as Get and Put do.
   std::vector<absl::Status> Contains(absl::Span<const std::string_view> keys, absl::Time deadline);
 
   // OK if `page` now holds exactly what was put. NotFound if the key is absent, or its page is
-  // damaged or of another size. After any status but OK the bytes of `page` are unspecified.
+  // damaged or of another size. After any status but OK the bytes of `page` are unspecified. The
+  // pages must not overlap.
   std::vector<absl::Status> Get(absl::Span<const Read> reads, absl::Time deadline);
 
   // Adds or replaces pages; of two with one key, the later counts. After a failure the key has its
@@ -57,9 +63,10 @@ class PageStore {
   std::vector<absl::Status> Erase(absl::Span<const std::string_view> keys, absl::Time deadline);
 
  private:
-  // Each gets a batch that is not empty and is within the limits, and sets `results[i]` for item
-  // `i`. A result left unset is a failure. If one throws, the items that it left unset are passed
-  // again one by one, and those that throw again fail with Internal.
+  // Each runs on the caller's thread, must keep the promises above, and sets `results[i]` for item
+  // `i`. Its batch is not empty and is within the limits, and that of DoPut has no key twice. A
+  // result left unset is a failure. If one throws, the items that it left unset are passed again
+  // one by one, and those that throw again fail with Internal.
   virtual void DoContains(absl::Span<const std::string_view> keys, absl::Time deadline,
                           absl::Span<absl::Status> results) = 0;
   virtual void DoGet(absl::Span<const Read> reads, absl::Time deadline,

@@ -11,7 +11,8 @@
 #include "kvtier/page_store.h"
 
 // The built-in stores; docs/storage.md is their manual. These functions may be called from any
-// thread. The stores do their work on the threads that call them.
+// thread, and block. The stores do their work on the threads that call them, and close when their
+// last owner lets go. A forked child must not call its parent's stores.
 namespace kvtier {
 
 // Opens "file:///DIR?size=20GiB" or "redis://[user:password@]HOST[:PORT][/DATABASE][?OPTIONS]".
@@ -20,7 +21,7 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url);
 
 struct DiskStoreOptions {
   // Created if it is missing. Otherwise it must be empty or a store.
-  std::string directory;
+  std::string directory{};
   // The most that the store's files take, index included. At least 1 MiB.
   int64_t bytes = 0;
   // Used for pages of 64 KiB or more at 4 KiB-aligned addresses, where the system allows.
@@ -35,10 +36,10 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenDiskStore(const DiskStoreOptions&
 
 struct ValkeyStoreOptions {
   // "HOST:PORT" of one server, or of one or more nodes of a cluster.
-  std::vector<std::string> servers;
+  std::vector<std::string> servers{};
   // An empty user is the server's default one.
-  std::string user;
-  std::string password;
+  std::string user{};
+  std::string password{};
   int database = 0;
   // Starts the name of every key on the server.
   std::string prefix = "kvtier:";
@@ -55,8 +56,9 @@ struct ValkeyStoreOptions {
 // in a library built without hiredis.
 absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOptions& options);
 
-// One store made of `stores`, nearest first. Get tries them in turn and copies what it finds to
-// the nearer ones. Put writes to all, and succeeds if any took the page. Erase must succeed in all.
+// One store that shares `stores`, nearest first. Contains and Get try them in turn, and Get copies
+// what it finds to the nearer ones. Put writes to all, and succeeds if any took the page. Erase
+// must succeed in all. A KvCache that is given the stack writes to each store what that one lacks.
 absl::StatusOr<std::shared_ptr<PageStore>> StackStores(
     std::vector<std::shared_ptr<PageStore>> stores);
 

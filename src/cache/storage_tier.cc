@@ -11,6 +11,7 @@
 #include "cache/timing.h"
 #include "core/log.h"
 #include "core/status.h"
+#include "storage/stacked_store.h"
 
 namespace kvtier::internal {
 namespace {
@@ -75,7 +76,9 @@ StorageTier::StorageTier(CacheState& cache, StorageOptions options, OwnedStream 
     : cache_(cache),
       options_(std::move(options)),
       fetch_gate_(std::move(fetch_gate)),
-      batch_pages_(BatchPages(cache.engine.host_pool())) {}
+      batch_pages_(BatchPages(cache.engine.host_pool())) {
+  for (PageStore* store : LevelsOf(*options_.store)) levels_.push_back({store});
+}
 
 absl::StatusOr<std::unique_ptr<StorageTier>> StorageTier::Create(CacheState& cache,
                                                                  const StorageOptions& options) {
@@ -131,12 +134,13 @@ absl::Span<std::byte> StorageTier::BytesOf(PageId page) const {
   return {host.planes().front().At(page), static_cast<size_t>(host.geometry().page_bytes())};
 }
 
-std::vector<absl::Status> StorageTier::Contains(absl::Span<const PageKey> keys, Lock& lock) {
+std::vector<absl::Status> StorageTier::Contains(PageStore& store, absl::Span<const PageKey> keys,
+                                                Lock& lock) {
   const absl::Time deadline = Deadline();
   const Unlocked unlocked(lock);
   std::vector<std::string_view> names(keys.size());
   std::transform(keys.begin(), keys.end(), names.begin(), StoreKey);
-  return options_.store->Contains(names, deadline);
+  return store.Contains(names, deadline);
 }
 
 absl::Status StorageTier::AwaitEvent(const EventPtr& event, Lock& lock) {
@@ -185,17 +189,9 @@ void StorageTier::RunStore(const StoreJob& job, Lock& lock) {
     stats_.dropped_stores += std::ssize(job.keys);
     return;
   }
-  // Another rank or machine may have stored them.
-  const std::vector<absl::Status> listed = Contains(job.keys, lock);
-  std::vector<PageKey> missing;
-  for (size_t i = 0; i < listed.size(); ++i) {
-    // A new page is written even if the look-up failed: another store of a stack may take it.
-    const bool wanted = listed[i].ok() ? unreadable_.contains(job.keys[i])
-                                       : absl::IsNotFound(listed[i]) || job.backup != nullptr;
-    if (wanted) missing.push_back(job.keys[i]);
-  }
+  const std::vector<Missing> missing = FindMissing(job, lock);
   // Last pages first: the host evicts them first, and a store should too.
-  for (absl::Span<const PageKey> left = missing;
+  for (absl::Span<const Missing> left = missing;
        !left.empty() && absl::Now() < closing_deadline_;) {
     const size_t count = std::min<size_t>(left.size(), batch_pages_);
     const int64_t lost = StoreBatch(left.last(count), lock);
@@ -204,15 +200,35 @@ void StorageTier::RunStore(const StoreJob& job, Lock& lock) {
   }
 }
 
-int64_t StorageTier::StoreBatch(absl::Span<const PageKey> keys, Lock& lock) {
+// Even new pages are looked up: another rank or machine may have stored them.
+std::vector<StorageTier::Missing> StorageTier::FindMissing(const StoreJob& job, Lock& lock) {
+  std::vector<std::vector<absl::Status>> listed;
+  listed.reserve(levels_.size());
+  for (const Level& level : levels_) listed.push_back(Contains(*level.store, job.keys, lock));
+  std::vector<Missing> missing;
+  for (size_t i = 0; i < job.keys.size(); ++i) {
+    Missing page{job.keys[i]};
+    for (const std::vector<absl::Status>& answers : listed) {
+      // A new page is tried even if the look-up failed, so that it is stored or counted as failed.
+      page.wanted.push_back(answers[i].ok()
+                                ? unreadable_.contains(page.key)
+                                : absl::IsNotFound(answers[i]) || job.backup != nullptr);
+    }
+    if (std::ranges::count(page.wanted, true) > 0) missing.push_back(std::move(page));
+  }
+  return missing;
+}
+
+int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, Lock& lock) {
   EntryTable& table = cache_.host.table();
-  std::vector<EntryId> entries = table.FindAll(keys);
-  std::erase(entries, kNoEntry);
-  std::vector<PageStore::Write> writes;
-  writes.reserve(entries.size());
-  for (const EntryId id : entries) {
+  std::vector<Missing> present;
+  std::vector<EntryId> entries;
+  for (const Missing& page : pages) {
+    const EntryId id = table.Find(page.key);
+    if (id == kNoEntry) continue;
     table.Hold(id);
-    writes.push_back({StoreKey(table[id].key()), BytesOf(table[id].page)});
+    present.push_back(page);
+    entries.push_back(id);
   }
   // A page may have been evicted and backed up again since it was queued.
   std::vector<Write> backups;
@@ -220,33 +236,50 @@ int64_t StorageTier::StoreBatch(absl::Span<const PageKey> keys, Lock& lock) {
   absl::Status whole = cache_.monitor->status();
   for (const Write& backup : backups) whole.Update(AwaitEvent(backup.end, lock));
 
-  std::vector<absl::Status> results;
-  if (whole.ok() && !writes.empty()) {
-    const absl::Time start = absl::Now();
-    const absl::Time deadline = Deadline();
-    {
-      const Unlocked unlocked(lock);
-      results = options_.store->Put(writes, deadline);
-    }
-    CountLatency(absl::Now() - start, stats_.store_latency);
-  }
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!results[i].ok()) {
-      CountFailedStore(results[i]);
-      continue;
-    }
-    ++stats_.stored_pages;
-    failing_ = false;
-    unreadable_.erase(table[entries[i]].key());
-  }
+  if (whole.ok()) PutEverywhere(present, entries, lock);
   for (const EntryId id : entries) table.Unhold(id);
-  return keys.size() - results.size();
+  return pages.size() - (whole.ok() ? entries.size() : 0);
 }
 
-void StorageTier::CountFailedStore(const absl::Status& cause) {
-  ++stats_.failed_stores;
-  if (std::exchange(failing_, true)) return;
-  Log(LogLevel::kWarning, absl::StrCat("pages are not reaching storage: ", cause.message()));
+void StorageTier::PutEverywhere(absl::Span<const Missing> pages, absl::Span<const EntryId> entries,
+                                Lock& lock) {
+  std::vector<bool> taken(pages.size());
+  std::vector<bool> refused(pages.size());
+  for (size_t level = 0; level < levels_.size(); ++level) {
+    std::vector<size_t> offered;
+    std::vector<PageStore::Write> writes;
+    for (size_t i = 0; i < pages.size(); ++i) {
+      if (!pages[i].wanted[level]) continue;
+      offered.push_back(i);
+      writes.push_back({StoreKey(pages[i].key), BytesOf(cache_.host.table()[entries[i]].page)});
+    }
+    const std::vector<absl::Status> results = Put(levels_[level], writes, lock);
+    for (size_t n = 0; n < offered.size(); ++n) {
+      (results[n].ok() ? taken : refused)[offered[n]] = true;
+      if (results[n].ok()) unreadable_.erase(pages[offered[n]].key);
+    }
+  }
+  stats_.stored_pages += std::ranges::count(taken, true);
+  stats_.failed_stores += std::ranges::count(refused, true);
+}
+
+std::vector<absl::Status> StorageTier::Put(Level& level, absl::Span<const PageStore::Write> writes,
+                                           Lock& lock) {
+  if (writes.empty()) return {};
+  const absl::Time start = absl::Now();
+  const absl::Time deadline = Deadline();
+  std::vector<absl::Status> results;
+  {
+    const Unlocked unlocked(lock);
+    results = level.store->Put(writes, deadline);
+  }
+  CountLatency(absl::Now() - start, stats_.store_latency);
+  for (const absl::Status& result : results) {
+    if (!std::exchange(level.failing, !result.ok()) && level.failing) {
+      Log(LogLevel::kWarning, absl::StrCat("pages are not reaching storage: ", result.message()));
+    }
+  }
+  return results;
 }
 
 std::shared_ptr<Fetch> StorageTier::StartFetch(std::vector<PageKey> keys) {
@@ -291,7 +324,7 @@ void StorageTier::RunFetch(Fetch& fetch, Lock& lock) {
   cache_.device.table().FindRun(keys.subspan(found.size()), found);
   const int64_t in_memory = std::ssize(found);
   if (in_memory == std::ssize(keys)) return;
-  const int64_t listed = LeadingOk(Contains(keys.subspan(in_memory), lock));
+  const int64_t listed = LeadingOk(Contains(*options_.store, keys.subspan(in_memory), lock));
   // The host takes a page only with its ancestors, so those on the device alone are fetched too.
   while (listed > 0 && !fetch.stopped && FetchBatch(fetch, in_memory + listed, lock)) {
   }

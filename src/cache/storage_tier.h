@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
 #include "cache/cache_tier.h"
 #include "kvtier/kv_cache.h"
 
@@ -47,8 +48,8 @@ class StorageTier {
 
   // Queues the host entries that `backup` fills. They are not held until their turn comes.
   void Store(absl::Span<const EntryId> entries, EventPtr backup);
-  // A request has ended. Tells the store that its pages were used, so that it does not evict a
-  // prefix before its continuation, and stores those that it lacks. Skipped when the queue is long.
+  // A request has ended. Tells each level that its pages were used, so that none evicts a prefix
+  // before its continuation, and stores those that it lacks. Skipped when the queue is long.
   void Refresh(const Chain& chain);
 
   std::shared_ptr<Fetch> StartFetch(std::vector<PageKey> keys);
@@ -70,6 +71,20 @@ class StorageTier {
     EventPtr backup;
   };
 
+  // The store, or one of a stack. Pages are fetched through the stack but stored level by level,
+  // since a stack lists a page as soon as one level has it.
+  struct Level {
+    PageStore* store;
+    bool failing = false;
+  };
+
+  // A page that some levels lack.
+  struct Missing {
+    PageKey key;
+    // By level.
+    absl::InlinedVector<bool, 8> wanted;
+  };
+
   StorageTier(CacheState& cache, StorageOptions options, OwnedStream fetch_gate);
 
   int64_t TakeTicket();
@@ -77,15 +92,20 @@ class StorageTier {
   absl::Time Deadline() const;
   absl::Span<std::byte> BytesOf(PageId page) const;
   // These two let go of the lock meanwhile.
-  std::vector<absl::Status> Contains(absl::Span<const PageKey> keys, Lock& lock);
+  std::vector<absl::Status> Contains(PageStore& store, absl::Span<const PageKey> keys, Lock& lock);
   static absl::Status AwaitEvent(const EventPtr& event, Lock& lock);
 
   void Enqueue(absl::Span<const EntryId> entries, EventPtr backup);
   void ServeStores();
   void RunStore(const StoreJob& job, Lock& lock);
-  // Returns how many of `keys` it could not offer to the store.
-  int64_t StoreBatch(absl::Span<const PageKey> keys, Lock& lock);
-  void CountFailedStore(const absl::Status& cause);
+  std::vector<Missing> FindMissing(const StoreJob& job, Lock& lock);
+  // Returns how many of `pages` it could not offer.
+  int64_t StoreBatch(absl::Span<const Missing> pages, Lock& lock);
+  // Writes `entries[i]`, which is held and whole, to the levels that want `pages[i]`.
+  void PutEverywhere(absl::Span<const Missing> pages, absl::Span<const EntryId> entries,
+                     Lock& lock);
+  std::vector<absl::Status> Put(Level& level, absl::Span<const PageStore::Write> writes,
+                                Lock& lock);
 
   void ServeFetches();
   void RunFetch(Fetch& fetch, Lock& lock);
@@ -101,6 +121,7 @@ class StorageTier {
   // The most pages in one Get or Put.
   const int64_t batch_pages_;
 
+  std::vector<Level> levels_;
   std::deque<StoreJob> stores_;
   std::deque<std::shared_ptr<Fetch>> fetches_;
   // One for each job that is queued or running.
@@ -109,7 +130,6 @@ class StorageTier {
   // Keys that the store listed but did not deliver. They are put again even if it still lists them.
   absl::flat_hash_set<PageKey> unreadable_;
   StorageStats stats_;
-  bool failing_ = false;
   // Finite once the cache is being destroyed.
   absl::Time closing_deadline_ = absl::InfiniteFuture();
 

@@ -1,4 +1,7 @@
+#include "storage/stacked_store.h"
+
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 
 #include "core/status.h"
@@ -11,6 +14,8 @@ class StackedStore final : public PageStore {
  public:
   explicit StackedStore(std::vector<std::shared_ptr<PageStore>> stores)
       : stores_(std::move(stores)) {}
+
+  const std::vector<std::shared_ptr<PageStore>>& stores() const { return stores_; }
 
  private:
   template <typename Item>
@@ -85,6 +90,16 @@ class StackedStore final : public PageStore {
 };
 
 }  // namespace
+
+std::vector<PageStore*> internal::LevelsOf(PageStore& store) {
+  const auto* stack = dynamic_cast<const StackedStore*>(&store);
+  if (stack == nullptr) return {&store};
+  std::vector<PageStore*> levels;
+  for (const std::shared_ptr<PageStore>& member : stack->stores()) {
+    std::ranges::copy(LevelsOf(*member), std::back_inserter(levels));
+  }
+  return levels;
+}
 
 absl::StatusOr<std::shared_ptr<PageStore>> StackStores(
     std::vector<std::shared_ptr<PageStore>> stores) {

@@ -23,6 +23,12 @@ class ScriptedStore : public PageStore {
     return std::ssize(pages_);
   }
 
+  // The memory of each page that was read or written.
+  std::vector<absl::Span<const std::byte>> buffers() const {
+    const std::lock_guard lock(mutex_);
+    return buffers_;
+  }
+
  private:
   void DoContains(absl::Span<const std::string_view> keys, absl::Time /*deadline*/,
                   absl::Span<absl::Status> results) override {
@@ -38,6 +44,7 @@ class ScriptedStore : public PageStore {
       std::fill(reads[i].page.begin(), reads[i].page.end(), std::byte{0xEE});
       results[i] = before_get ? before_get(reads[i].key) : absl::OkStatus();
       const std::lock_guard lock(mutex_);
+      buffers_.emplace_back(reads[i].page);
       const auto found = pages_.find(reads[i].key);
       if (found == pages_.end()) results[i] = absl::NotFoundError("absent");
       if (results[i].ok())
@@ -51,6 +58,7 @@ class ScriptedStore : public PageStore {
       results[i] = before_put ? before_put(writes[i].key) : absl::OkStatus();
       if (!results[i].ok()) continue;
       const std::lock_guard lock(mutex_);
+      buffers_.push_back(writes[i].page);
       pages_[std::string(writes[i].key)].assign(writes[i].page.begin(), writes[i].page.end());
     }
   }
@@ -66,6 +74,7 @@ class ScriptedStore : public PageStore {
 
   mutable std::mutex mutex_;
   std::map<std::string, std::vector<std::byte>, std::less<>> pages_;
+  std::vector<absl::Span<const std::byte>> buffers_;
 };
 
 }  // namespace kvtier::test

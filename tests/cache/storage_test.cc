@@ -1,6 +1,7 @@
 #include <atomic>
 #include <condition_variable>
 
+#include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
 #include "cache/cache_state.h"
 #include "cache/scripted_store.h"
@@ -139,6 +140,77 @@ TEST_P(CacheStorage, AStoreThatIsDownKeepsNoPageFromTheRestOfItsStack) {
     EmptyMemory(engine.cache());
     EXPECT_EQ(FetchAndRun(engine, Text(text, 9)), (Hit{0, 0, 8}));
   }
+}
+
+TEST_P(CacheStorage, EachStoreOfAStackGetsOnlyWhatItLacksAndItsRefusalsAreCounted) {
+  Seed(Text(1, 8));
+  const auto empty = std::make_shared<ScriptedStore>();
+  const auto full = std::make_shared<ScriptedStore>();
+  std::atomic<int> rewritten = 0;
+  store_->before_put = [&](std::string_view /*key*/) { return ++rewritten, absl::OkStatus(); };
+  full->before_put = [](std::string_view /*key*/) { return absl::ResourceExhaustedError("full"); };
+  StandIn engine =
+      NewEngine({.storage = {Must(StackStores({Must(StackStores({store_, empty})), full}))}});
+  const Request running = engine.Start(Text(1, 12), stream());
+  ASSERT_OK(engine.cache().Drain());
+  EXPECT_EQ(rewritten, 1);
+  EXPECT_EQ(empty->size(), 3);
+  EXPECT_EQ(engine.cache().stats().storage.stored_pages, 3);
+  EXPECT_EQ(engine.cache().stats().storage.failed_stores, 3);
+}
+
+TEST_P(CacheStorage, ValkeyBehindADiskIsFilledAgainAfterAnOutageARestartAndAnExpiry) {
+  if (const std::string why = WhyNoValkey(); !why.empty()) GTEST_SKIP() << why;
+  RedisServer server;
+  const TempDirectory directory;
+  const auto valkey = [&] { return Must(OpenStore(server.url() + "?timeout=60s")); };
+  const auto shared = valkey();
+  StandIn engine = NewEngine(
+      {.storage = {Must(StackStores({Must(OpenDiskStore({directory.path(), kMiB})), shared}))}});
+  const auto serve = [&] {
+    const Hit hit = FetchAndRun(engine, Text(1, 17));
+    EXPECT_OK(engine.cache().Drain());
+    return hit;
+  };
+  const auto found_elsewhere = [&] {
+    StandIn other = NewEngine({.storage = {valkey()}});
+    return FetchAndRun(other, Text(1, 17)).storage_tokens;
+  };
+
+  server.Kill();
+  serve();
+  server.Restart();
+  WaitUntil("the back-off has passed",
+            [&] { return absl::IsNotFound(shared->Contains({"a"}, absl::InfiniteFuture())[0]); });
+  EXPECT_EQ(serve(), (Hit{16, 0, 0}));
+  EXPECT_EQ(found_elsewhere(), 16);
+
+  server.Restart();
+  EmptyMemory(engine.cache());
+  EXPECT_EQ(serve(), (Hit{0, 0, 16}));
+  EXPECT_EQ(found_elsewhere(), 16);
+
+  const std::string second = absl::BytesToHexString(StoreKey(engine.cache(), Text(1, 17), 1));
+  ASSERT_EQ(server.Cli({"PEXPIREAT", "kvtier:" + second, "1"}), "1");
+  server.Cli({"CONFIG", "RESETSTAT"});
+  serve();
+  EXPECT_EQ(server.Info("cmdstat_touch:calls="), 4);
+  EXPECT_EQ(server.Info("cmdstat_set:calls="), 1);
+  EXPECT_EQ(found_elsewhere(), 16);
+}
+
+// As a store that reads by RDMA needs, which registers that memory beforehand.
+TEST_P(CacheStorage, AStoreSeesOnlyTheHostPoolsMemory) {
+  StandIn engine = NewEngine();
+  engine.Serve(Text(1, 64), stream());
+  EmptyMemory(engine.cache());
+  ASSERT_EQ(FetchAndRun(engine, Text(1, 61)), (Hit{0, 0, 60}));
+  const HostPool& host = engine.cache().host_pool();
+  const std::byte* const begin = host.planes().front().At(0);
+  for (const absl::Span<const std::byte> page : store_->buffers()) {
+    EXPECT_TRUE(page.begin() >= begin && page.end() <= begin + host.bytes());
+  }
+  EXPECT_EQ(store_->buffers().size(), 16 + 15);
 }
 
 TEST_P(CacheStorage, BackupsReachStorageWithNoFurtherCall) {
