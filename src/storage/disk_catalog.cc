@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "core/log.h"
 #include "core/status.h"
@@ -118,7 +119,7 @@ absl::StatusOr<DiskCatalog::Page*> DiskCatalog::Reserve(std::string_view key, in
   std::unique_lock lock(mutex_);
   Shelf* shelf = nullptr;
   while (true) {
-    KVTIER_ASSIGN_OR_RETURN(shelf, MakeRoom(page_bytes, stamps));
+    KVTIER_ASSIGN_OR_RETURN(shelf, MakeRoom(page_bytes, stamps, lock));
     if (shelf != nullptr) break;
     const absl::Duration left = wait_until - absl::Now();
     if (left <= absl::ZeroDuration()) return nullptr;
@@ -237,8 +238,10 @@ void DiskCatalog::FreeIfUnused(Page* page) {
   page->shelf_->pages[page->cell_].reset();
 }
 
-// Returns a shelf with a free cell of this size, or null if a hold has to end first.
-absl::StatusOr<DiskCatalog::Shelf*> DiskCatalog::MakeRoom(int64_t page_bytes, Stamps stamps) {
+// Returns a shelf with a free cell of this size, or null if a hold or a growth has to end first.
+absl::StatusOr<DiskCatalog::Shelf*> DiskCatalog::MakeRoom(int64_t page_bytes, Stamps stamps,
+                                                          std::unique_lock<std::mutex>& lock) {
+  bool may_grow = true;
   while (true) {
     Shelf* empty = nullptr;
     bool any_held = false;
@@ -249,7 +252,13 @@ absl::StatusOr<DiskCatalog::Shelf*> DiskCatalog::MakeRoom(int64_t page_bytes, St
       if (used == 0) empty = shelf.get();
       any_held |= shelf->holds > 0;
     }
-    if (Grow(page_bytes)) continue;
+    if (growing_) return nullptr;
+    if (const std::optional<SegmentShape> shape = NextSegment(page_bytes); shape && may_grow) {
+      Grow(*shape, lock);
+      may_grow = growth_failure_.ok();
+      continue;
+    }
+    may_grow = true;  // What follows frees room, or returns.
     if (empty != nullptr) {
       KVTIER_RETURN_IF_ERROR(Drop(empty));
       continue;
@@ -271,29 +280,44 @@ absl::StatusOr<DiskCatalog::Shelf*> DiskCatalog::MakeRoom(int64_t page_bytes, St
   }
 }
 
-// Adds a segment if the budget and the disk allow.
-bool DiskCatalog::Grow(int64_t page_bytes) {
+// The segment to add, if the budget allows one and the disk has not just refused one.
+std::optional<SegmentShape> DiskCatalog::NextSegment(int64_t page_bytes) const {
   const int64_t unused = UnusedBytes();
   SegmentShape shape =
       SegmentShape::Fitting(page_bytes, std::min(unused, budget_ / kUsualSegments));
   shape.cells = std::max<int64_t>(shape.cells, 1);
-  if (shape.file_bytes() > unused || shelves_.size() >= kMaxSegments) return false;
-  const auto now = std::chrono::steady_clock::now();
-  if (now < next_growth_ && !shelves_.empty()) return false;
+  if (shape.file_bytes() > unused || shelves_.size() >= kMaxSegments) return std::nullopt;
+  if (std::chrono::steady_clock::now() < next_growth_ && !shelves_.empty()) return std::nullopt;
+  return shape;
+}
 
-  absl::StatusOr<std::unique_ptr<Segment>> segment = directory_.CreateSegment(shape);
-  while (absl::IsResourceExhausted(segment.status()) && (shape.cells /= 2) > 0) {
-    segment = directory_.CreateSegment(shape);
-  }
-  if (!segment.ok() && growth_failure_.ok()) {
-    Log(LogLevel::kWarning,
-        absl::StrCat("the disk store stays below its size: ", segment.status().message()));
+// Adds as much of the segment as the disk has room for, or sets `growth_failure_`.
+void DiskCatalog::Grow(SegmentShape shape, std::unique_lock<std::mutex>& lock) {
+  const bool failed_before = !growth_failure_.ok();
+  absl::StatusOr<std::unique_ptr<Segment>> segment;
+  {
+    growing_ = true;
+    lock.unlock();
+    const absl::Cleanup relock = [&] {
+      lock.lock();
+      growing_ = false;
+      released_.notify_all();
+    };
+    do {
+      segment = directory_.CreateSegment(shape);
+    } while (absl::IsResourceExhausted(segment.status()) && (shape.cells /= 2) > 0);
+    if (!segment.ok() && !failed_before) {
+      Log(LogLevel::kWarning,
+          absl::StrCat("the disk store stays below its size: ", segment.status().message()));
+    }
   }
   growth_failure_ = segment.status();
-  next_growth_ = segment.ok() ? now : now + kGrowthRetry;
-  if (!segment.ok()) return false;
-  shelves_.push_back(std::make_unique<Shelf>(Shelf{.segment = *std::move(segment)}));
-  return true;
+  next_growth_ = std::chrono::steady_clock::now();
+  if (segment.ok()) {
+    shelves_.push_back(std::make_unique<Shelf>(Shelf{.segment = *std::move(segment)}));
+  } else {
+    next_growth_ += kGrowthRetry;
+  }
 }
 
 // The least recently used page that can go. One of another size takes its whole segment with it.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -62,7 +63,8 @@ class DiskCatalog {
   absl::StatusOr<Page*> Hold(std::string_view key, int64_t page_bytes, uint64_t stamp);
 
   // Returns a held, unlisted page with an empty cell. It evicts if it must, but no page that has
-  // one of `stamps`. Null if, until `wait_until`, all that could make room was held.
+  // one of `stamps`. Null if, until `wait_until`, all that could make room was held, or another
+  // caller was creating a segment.
   absl::StatusOr<Page*> Reserve(std::string_view key, int64_t page_bytes, Stamps stamps,
                                 size_t item, absl::Time wait_until);
 
@@ -91,8 +93,11 @@ class DiskCatalog {
   void Use(Page* page, uint64_t stamp);
   Page* AddHold(Page* page);
   void FreeIfUnused(Page* page);
-  absl::StatusOr<Shelf*> MakeRoom(int64_t page_bytes, Stamps stamps);
-  bool Grow(int64_t page_bytes);
+  // These two let go of it while they create a segment.
+  absl::StatusOr<Shelf*> MakeRoom(int64_t page_bytes, Stamps stamps,
+                                  std::unique_lock<std::mutex>& lock);
+  void Grow(SegmentShape shape, std::unique_lock<std::mutex>& lock);
+  std::optional<SegmentShape> NextSegment(int64_t page_bytes) const;
   Page* FindVictim(int64_t page_bytes, Stamps stamps) const;
   absl::Status Drop(Shelf* shelf);
   int64_t UnusedBytes() const;
@@ -105,6 +110,8 @@ class DiskCatalog {
   absl::flat_hash_map<std::string_view, Page*> by_key_;
   absl::btree_set<std::pair<uint64_t, Page*>> by_stamp_;
   uint64_t last_stamp_ = 0;
+  // A segment is being created. Meanwhile its creator alone uses `directory_`.
+  bool growing_ = false;
   // Why the last segment could not be created, and when to try again.
   absl::Status growth_failure_;
   std::chrono::steady_clock::time_point next_growth_;

@@ -46,6 +46,7 @@ class DiskStore final : public PageStore {
     }
     ~Lease() {
       while (!queue_->empty()) queue_->Finish();
+      if (queue_->is_spent()) return;
       const std::lock_guard lock(store_.queues_mutex_);
       store_.idle_queues_.push_back(std::move(queue_));
     }

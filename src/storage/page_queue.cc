@@ -4,6 +4,8 @@
 #include <liburing.h>
 #endif
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -36,6 +38,16 @@ absl::Status MovePlainly(const PageQueue::Request& request) {
 
 }  // namespace
 
+PageQueue::Tails::Tails() {
+  void* mapping = mmap(nullptr, kDepth * kBlockBytes, PROT_READ | PROT_WRITE,
+                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (mapping != MAP_FAILED) blocks = static_cast<std::byte*>(mapping);
+}
+
+PageQueue::Tails::~Tails() {
+  if (blocks != nullptr) munmap(blocks, kDepth * kBlockBytes);
+}
+
 bool PageQueue::has_room() const {
   return results_.empty() && in_flight_ < kDepth &&
          (in_flight_ < 2 || bytes_in_flight_ < kMaxBytesInFlight);
@@ -53,7 +65,7 @@ void PageQueue::Start(const Request& request) {
   const size_t tail_bytes = request.page.size() % kBlockBytes;
   const size_t body_bytes = request.page.size() - tail_bytes;
   operation.request = request;
-  operation.tail = tails_[free - operations_.begin()].bytes.data();
+  operation.tail = tails_.blocks + (free - operations_.begin()) * kBlockBytes;
   operation.parts = {{{request.page.data(), body_bytes}, {operation.tail, kBlockBytes}}};
   if (request.write && tail_bytes > 0) {
     std::memcpy(operation.tail, request.page.data() + body_bytes, tail_bytes);
@@ -97,12 +109,13 @@ PageQueue::Result PageQueue::Conclude(const Operation& operation, int64_t outcom
 
 #if KVTIER_HAS_LIBURING
 
-PageQueue::PageQueue(bool use_io_uring) : tails_(kDepth) {
+PageQueue::PageQueue(bool use_io_uring) {
   if (!use_io_uring) return;
   auto ring = std::make_unique<io_uring>();
   if (const int result = io_uring_queue_init(kDepth, ring.get(), 0); result < 0) {
     Log(LogLevel::kInfo,
         absl::ErrnoToStatus(-result, "the disk store goes without io_uring").message());
+    spent_ = result == -EMFILE || result == -ENFILE;
     return;
   }
   ring_ = ring.release();
@@ -123,7 +136,9 @@ bool PageQueue::Submit(Operation& operation) {
   io_uring_sqe_set_data(entry, &operation);
   // An entry that the kernel did not take would go with the next submission, long after its page
   // was given back. So there is no next one.
-  ring_usable_ = io_uring_submit(ring_) == 1;
+  const int submitted = io_uring_submit(ring_);
+  ring_usable_ = submitted == 1;
+  spent_ = submitted == 0 || submitted == -EAGAIN || submitted == -EBUSY || submitted == -EINTR;
   return ring_usable_;
 }
 
@@ -144,7 +159,7 @@ PageQueue::Result PageQueue::Reap() {
 
 #else
 
-PageQueue::PageQueue(bool /*use_io_uring*/) : tails_(kDepth) {}
+PageQueue::PageQueue(bool /*use_io_uring*/) {}
 PageQueue::~PageQueue() = default;
 bool PageQueue::Submit(Operation& /*operation*/) { return false; }
 PageQueue::Result PageQueue::Reap() { return {0, absl::InternalError("nothing is in flight")}; }

@@ -38,6 +38,8 @@ class PageQueue {
   bool empty() const { return in_flight_ == 0 && results_.empty(); }
   // Whether Start may be called; if not, Finish comes first.
   bool has_room() const;
+  // It lost its ring to a shortage that may have passed, so a new queue would be faster.
+  bool is_spent() const { return spent_; }
 
   // The page is in use until Finish has returned its id.
   void Start(const Request& request);
@@ -55,8 +57,13 @@ class PageQueue {
     // Direct I/O moves whole blocks, so the page's last, partial one goes through here.
     std::byte* tail = nullptr;
   };
-  struct alignas(kBlockBytes) Block {
-    std::array<std::byte, kBlockBytes> bytes;
+  // A block for each operation, or none. The mapping is shared, since direct I/O on private memory
+  // can go astray when another thread forks.
+  struct Tails {
+    Tails();
+    Tails(const Tails&) = delete;
+    ~Tails();
+    std::byte* blocks = nullptr;
   };
 
   bool Submit(Operation& operation);
@@ -66,8 +73,9 @@ class PageQueue {
 
   [[maybe_unused]] io_uring* ring_ = nullptr;
   bool ring_usable_ = false;
-  bool direct_usable_ = true;
-  std::vector<Block> tails_;
+  bool spent_ = false;
+  Tails tails_;
+  bool direct_usable_ = tails_.blocks != nullptr;
   std::array<Operation, kDepth> operations_;
   int in_flight_ = 0;
   int64_t bytes_in_flight_ = 0;

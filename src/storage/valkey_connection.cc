@@ -1,6 +1,8 @@
 #include "storage/valkey_connection.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
@@ -87,6 +89,9 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress
   auto connection = absl::WrapUnique(new Connection(context));
   if (context->err != 0) return absl::UnavailableError(context->errstr);
   fcntl(context->fd, F_SETFD, FD_CLOEXEC);
+  // Newer releases of hiredis set this only on blocking connections.
+  const int on = 1;
+  setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   connection->input_.resize(kInputBytes);
 
   const auto add_step = [&](Step step, Command command) {
@@ -136,7 +141,7 @@ absl::Status Connection::Send() {
   const ssize_t count = sendmsg(fd(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
   if (count < 0) return SocketError();
 
-  traffic_ += count;
+  traffic_.sent += count;
   sent_of_first_ += count;
   while (!output_.empty()) {
     const Command& first = output_.front();
@@ -157,7 +162,7 @@ absl::Status Connection::Receive(absl::FunctionRef<void(const Reply&)> on_reply)
   const ssize_t count = readv(fd(), parts.data(), parts.size());
   if (count < 0) return SocketError();
   if (count == 0) return absl::UnavailableError("the server closed the connection");
-  traffic_ += count;
+  traffic_.received += count;
   const size_t landed = std::min<size_t>(count, page_room);
   page.remove_prefix(landed);
 

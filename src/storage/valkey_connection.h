@@ -53,6 +53,13 @@ inline absl::string_view TextOf(const redisReply& reply) { return {reply.str, re
 // time.
 class Connection {
  public:
+  // Bytes so far.
+  struct Traffic {
+    int64_t sent = 0;
+    int64_t received = 0;
+    bool operator==(const Traffic&) const = default;
+  };
+
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const ServerAddress& address,
                                                           const ValkeyStoreOptions& options);
 
@@ -66,8 +73,7 @@ class Connection {
   int fd() const { return context_->fd; }
   short poll_events() const;
   bool is_idle() const { return output_.empty() && landings_.empty(); }
-  // Grows whenever anything is sent or received.
-  int64_t traffic() const { return traffic_; }
+  Traffic traffic() const { return traffic_; }
 
  private:
   // What logging in waits for. Other commands are held back meanwhile.
@@ -97,7 +103,7 @@ class Connection {
   std::array<absl::Span<std::byte>, 3> unfilled_;
   EncodedHeader header_{};
   std::array<std::byte, 2> line_end_{};
-  int64_t traffic_ = 0;
+  Traffic traffic_;
 };
 
 }  // namespace kvtier::internal

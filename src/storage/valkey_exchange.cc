@@ -25,6 +25,8 @@ absl::Status ErrorOf(const Server& server, absl::string_view text) {
   using Code = absl::StatusCode;
   Code code = Code::kUnavailable;
   if (absl::StartsWith(text, "OOM")) code = Code::kResourceExhausted;
+  // The name holds a list or the like, which is no page, and which a SET replaces.
+  if (absl::StartsWith(text, "WRONGTYPE")) code = Code::kNotFound;
   if (absl::StartsWith(text, "NOAUTH")) code = Code::kUnauthenticated;
   if (absl::StartsWith(text, "NOPERM")) code = Code::kPermissionDenied;
   if (absl::StrContains(text, "cluster support disabled")) code = Code::kUnimplemented;
@@ -85,9 +87,10 @@ class Exchange {
     absl::Status failure;
     std::deque<Request> waiting;
     std::list<Link> links;
-    bool answered = false;
+    bool heard = false;     // It has sent something,
+    bool answered = false;  // and a whole reply.
     bool trust_idle = true;
-    SteadyClock::time_point start = SteadyClock::now();
+    SteadyClock::time_point start;
   };
 
   void Enqueue(Server* server, const Request& request) {
@@ -96,6 +99,7 @@ class Exchange {
     if (is_new) {
       route.server = server;
       route.failure = servers_.Admit(*server);
+      route.start = SteadyClock::now();
     }
     route.waiting.push_back(request);
     ++unfinished_;
@@ -185,10 +189,11 @@ class Exchange {
   }
 
   absl::Status Serve(Route& route, Link& link) {
-    const int64_t traffic = link.connection->traffic();
+    const Connection::Traffic before = link.connection->traffic();
     KVTIER_RETURN_IF_ERROR(
         link.connection->Advance([&](const Reply& reply) { TakeReply(route, link, reply); }));
-    if (link.connection->traffic() != traffic) link.last_traffic = SteadyClock::now();
+    if (link.connection->traffic() != before) link.last_traffic = SteadyClock::now();
+    route.heard |= link.connection->traffic().received != before.received;
     return absl::OkStatus();
   }
 
@@ -231,7 +236,7 @@ class Exchange {
 
   void Close(Route& route) {
     if (!route.answered && route.failure.ok() && !route.links.empty()) {
-      servers_.ReportSilence(*route.server, route.start);
+      servers_.ReportCutShort(*route.server, route.start, route.heard);
     }
     for (Link& link : route.links) {
       if (link.connection->is_idle()) {

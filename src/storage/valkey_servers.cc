@@ -88,7 +88,7 @@ ValkeyServers::Server* ValkeyServers::TakeServerToAsk() {
   const std::lock_guard lock(mutex_);
   if (!map_in_doubt_ || now < next_map_) return nullptr;
   auto next = std::ranges::find_if(members_, [](const Server* server) {
-    return server->failure_.ok() && !server->silent_since_.has_value();
+    return server->failure_.ok() && server->silence_ == SteadyClock::duration::zero();
   });
   if (next == members_.end()) {
     next =
@@ -141,13 +141,15 @@ absl::Status ValkeyServers::Admit(Server& server) {
   if (server.failure_.ok()) return absl::OkStatus();
   map_in_doubt_ = true;  // A replica may have taken over.
   if (now < server.next_try_) return server.failure_;
+  server.trial_start_ = now;
   server.next_try_ = now + std::min(timeout_, kLongestBackOff);
   return absl::OkStatus();
 }
 
 void ValkeyServers::ReportAnswer(Server& server) {
   std::unique_lock lock(mutex_);
-  server.silent_since_.reset();
+  server.silence_ = {};
+  server.silence_end_ = SteadyClock::now();
   server.back_off_ = {};
   if (std::exchange(server.failure_, absl::OkStatus()).ok()) return;
   lock.unlock();
@@ -161,19 +163,28 @@ absl::Status ValkeyServers::ReportFailure(Server& server, const absl::Status& fa
   std::unique_lock lock(mutex_);
   const bool was_up = std::exchange(server.failure_, named).ok();
   server.idle_.clear();
+  server.silence_ = {};
   server.back_off_ = std::clamp(2 * server.back_off_, kFirstBackOff, kLongestBackOff);
   server.next_try_ = SteadyClock::now() + server.back_off_;
   if (silent) server.next_try_ += timeout_;
+  server.trial_start_ = SteadyClock::time_point::max();
   map_in_doubt_ = true;
   lock.unlock();
   if (was_up) Log(LogLevel::kWarning, named.message());
   return named;
 }
 
-void ValkeyServers::ReportSilence(Server& server, SteadyClock::time_point since) {
+void ValkeyServers::ReportCutShort(Server& server, SteadyClock::time_point start, bool heard) {
   std::unique_lock lock(mutex_);
-  if (!server.silent_since_.has_value()) server.silent_since_ = since;
-  if (SteadyClock::now() - *server.silent_since_ < timeout_) return;
+  const auto now = SteadyClock::now();
+  // Calls that wait side by side count once.
+  server.silence_ += now - std::max(start, std::exchange(server.silence_end_, now));
+  if (heard) server.silence_ = {};
+  if (server.silence_ < timeout_) {
+    // If this was the one call let through after a back-off, the next one takes its place.
+    if (start >= server.trial_start_) server.next_try_ = now;
+    return;
+  }
   lock.unlock();
   ReportFailure(server, absl::UnavailableError("it does not answer"), true).IgnoreError();
 }

@@ -32,7 +32,11 @@ class ValkeyServers {
     absl::Status failure_;  // OK while it is taken to be up.
     SteadyClock::duration back_off_{};
     SteadyClock::time_point next_try_;
-    std::optional<SteadyClock::time_point> silent_since_;
+    // When a call was last let through. The maximum if it has failed since.
+    SteadyClock::time_point trial_start_;
+    // How long calls have waited for it in vain since it was last heard, and until when.
+    SteadyClock::duration silence_{};
+    SteadyClock::time_point silence_end_;
   };
 
   struct Redirect {
@@ -61,8 +65,9 @@ class ValkeyServers {
   // Returns `failure` with the server's name. `silent` failures cost a time-out each, and so are
   // tried again no sooner than that.
   absl::Status ReportFailure(Server& server, const absl::Status& failure, bool silent);
-  // A call reached its deadline with no reply since `since`. Short calls add up to a time-out.
-  void ReportSilence(Server& server, SteadyClock::time_point since);
+  // A call that began at `start` reached its deadline with no reply, which alone proves nothing.
+  // Unless it `heard` part of one, its wait counts towards a time-out.
+  void ReportCutShort(Server& server, SteadyClock::time_point start, bool heard);
 
   // Null if there is none. Only a connection that is owed no reply may be kept.
   std::unique_ptr<Connection> TakeIdle(Server& server);

@@ -9,7 +9,9 @@
 
 #include <atomic>
 #include <csignal>
+#include <future>
 #include <random>
+#include <thread>
 
 #include "storage/disk_store.h"
 #include "storage/store_support.h"
@@ -47,6 +49,17 @@ bool IsDirect(int fd) { return (fcntl(fd, F_GETFL) & O_DIRECT) != 0; }
 int FailWith(int error) {
   errno = error;
   return -1;
+}
+
+// Makes a system call fail for the rest of this thread's life. False if the system cannot.
+bool FailOnThisThread(unsigned call, unsigned error) {
+  sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                          BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+                          BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+  const sock_fprog program{std::size(filter), filter};
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
 }
 
 class DiskFaults : public ::testing::Test {
@@ -322,15 +335,7 @@ TEST_F(DiskFaults, WorksOnAFileSystemWithoutDirectIoOrPreallocation) {
 TEST_F(DiskFaults, WorksInAContainerThatForbidsIoUring) {
   for (const unsigned forbidden : {__NR_io_uring_setup, __NR_io_uring_enter}) {
     const int status = StatusOf(StartChild([&] {
-      sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                              BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, forbidden, 0, 1),
-                              BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                              BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-      const sock_fprog program{std::size(filter), filter};
-      if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
-          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) {
-        _exit(77);
-      }
+      if (!FailOnThisThread(forbidden, EPERM)) _exit(77);
       Open();
       const Keys keys = MakeKeys(5, std::to_string(forbidden));
       return Put(store_, keys, kPage) == "+++++" && Get(store_, keys, kPage) == "+++++";
@@ -338,6 +343,71 @@ TEST_F(DiskFaults, WorksInAContainerThatForbidsIoUring) {
     if (WEXITSTATUS(status) == 77) GTEST_SKIP() << "this system has no seccomp filters";
     EXPECT_EQ(status, 0) << forbidden;
   }
+}
+
+TEST_F(DiskFaults, IoUringIsUsedAgainAfterAShortage) {
+  int plain_reads = 0;
+  const auto open = [&] {
+    store_.reset();
+    store_ = Must(internal::OpenDiskStoreWith(
+        {.directory = directory_.path(), .bytes = cap_},
+        {.read = [&](int fd, const iovec* parts, int count, off_t offset) {
+          ++plain_reads;
+          return preadv(fd, parts, count, offset);
+        }}));
+  };
+  const auto reads_through_ring = [&] {
+    plain_reads = 0;
+    EXPECT_EQ(Get(store_, {"a"}, kPage), "+");
+    return plain_reads == 0;
+  };
+  open();
+  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  if (!reads_through_ring()) GTEST_SKIP() << "there is no io_uring or no direct I/O here";
+  for (const auto& shortage :
+       {std::pair(__NR_io_uring_enter, EAGAIN), std::pair(__NR_io_uring_setup, EMFILE)}) {
+    open();
+    bool filtered = false;
+    std::jthread([&] {
+      filtered = FailOnThisThread(shortage.first, shortage.second);
+      EXPECT_NE(reads_through_ring(), filtered);
+    }).join();
+    if (!filtered) GTEST_SKIP() << "this system has no seccomp filters";
+    EXPECT_TRUE(reads_through_ring()) << shortage.second;
+  }
+}
+
+// Direct I/O on private memory is undefined while another thread forks.
+TEST_F(DiskFaults, TheStoresOwnBufferForDirectIoIsNotCopiedByAFork) {
+  char* tail = nullptr;
+  OpenWith({.write = [&](int fd, const iovec* parts, int count, off_t offset) {
+    if (count == 2) tail = static_cast<char*>(parts[1].iov_base);
+    return pwritev(fd, parts, count, offset);
+  }});
+  ASSERT_EQ(Put(store_, {"a"}, kPage + 1), "+");
+  if (tail == nullptr) GTEST_SKIP() << "there is no direct I/O here";
+  *tail = 0;
+  StatusOf(StartChild([&] { return ++*tail == 1; }));
+  EXPECT_EQ(*tail, 1);
+}
+
+TEST_F(DiskFaults, CallsGoOnWhileASegmentIsBeingCreated) {
+  std::function<void()> meanwhile;
+  OpenWith({.allocate = [&](int fd, int mode, off_t offset, off_t bytes) {
+    if (meanwhile) std::exchange(meanwhile, nullptr)();
+    return fallocate(fd, mode, offset, bytes);
+  }});
+  ASSERT_EQ(Put(store_, MakeKeys(3), kPage), "+++");
+  std::future<std::string> others;
+  meanwhile = [&] {
+    others = std::async(std::launch::async, [&] {
+      return Get(store_, MakeKeys(3), kPage) +
+             Put(store_, {"hasty"}, kPage, {.timeout = absl::Milliseconds(5)});
+    });
+    EXPECT_EQ(others.wait_for(std::chrono::seconds(30)), std::future_status::ready);
+  };
+  EXPECT_EQ(Put(store_, {"fourth"}, kPage), "+");
+  EXPECT_EQ(others.get(), "+++D");
 }
 
 TEST_F(DiskFaults, ASlowDiskGetsNothingMoreAfterTheDeadline) {

@@ -1,5 +1,9 @@
 // The Valkey store against real servers.
 
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
 #include "kvtier/log.h"
 #include "storage/record.h"
 #include "storage/store_support.h"
@@ -243,6 +247,63 @@ TEST_F(Valkey, ASilentServerSoonCostsNoWaiting) {
   }
 }
 
+// A call whose deadline comes before the answer, as it may on a healthy server.
+void CutACallShort(const RedisServer& server, const Store& store) {
+  server.Freeze();
+  EXPECT_EQ(Get(store, {"a"}, kPage, {.timeout = absl::Milliseconds(20)}), "D");
+  server.Thaw();
+}
+
+TEST_F(Valkey, ThePauseBetweenShortCallsIsNotTheServersSilence) {
+  const RedisServer server;
+  const Store store = Must(OpenStore(server.url() + "?timeout=2s"));
+  CutACallShort(server, store);
+  absl::SleepFor(absl::Seconds(2));
+  CutACallShort(server, store);
+  EXPECT_EQ(Put(store, {"a"}, kPage), "+");
+}
+
+TEST_F(Valkey, AShortCallDoesNotUseUpTheTrialOfAServerThatIsBack) {
+  RedisServer server;
+  server.Kill();
+  const Store store = OpenPatient(server.url());
+  server.Restart();
+  absl::SleepFor(absl::Milliseconds(50));  // The first back-off.
+  CutACallShort(server, store);
+  EXPECT_EQ(Put(store, {"a"}, kPage), "+");
+}
+
+TEST_F(Valkey, AValueOfAnotherTypeIsAMissThatAPutReplaces) {
+  const RedisServer server;
+  const Store store = OpenPatient(server.url());
+  server.Cli({"RPUSH", kNameOfA, "x"});
+  EXPECT_EQ(Get(store, {"a"}, kPage), "-");
+  EXPECT_EQ(Put(store, {"a"}, kPage), "+");
+  EXPECT_EQ(Get(store, {"a"}, kPage), "+");
+}
+
+TEST_F(Valkey, ConnectionsSendAtOnceAndAreNotInherited) {
+  const RedisServer server;
+  const Store store = OpenPatient(server.url());
+  int connections = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    const int fd = std::stoi(entry.path().filename());
+    sockaddr_in peer{};
+    socklen_t size = sizeof(peer);
+    if (getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size) != 0 ||
+        peer.sin_family != AF_INET || ntohs(peer.sin_port) != server.port()) {
+      continue;
+    }
+    ++connections;
+    int no_delay = 0;
+    size = sizeof(no_delay);
+    getsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &no_delay, &size);
+    EXPECT_NE(no_delay, 0);
+    EXPECT_EQ(fcntl(fd, F_GETFD), FD_CLOEXEC);
+  }
+  EXPECT_EQ(connections, 1);
+}
+
 // Moves the hash slot of the tag {TAG} in steps, as a resharding tool does.
 class SlotMove {
  public:
@@ -313,6 +374,31 @@ TEST_F(Valkey, FollowsAskDuringAMoveAndMovedAfterIt) {
   const int64_t redirects = CountRedirects(cluster);
   EXPECT_EQ(Get(store, keys, kPage), All('+', 12));
   EXPECT_EQ(CountRedirects(cluster), redirects);
+}
+
+// Nodes behind a load balancer give a port and no host, in the map and in redirects.
+TEST_F(Valkey, ANodeWithoutAHostIsOnTheHostThatNamedIt) {
+  RedisCluster& cluster = SharedCluster();
+  const auto announce = [&](const char* type) {
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_EQ(cluster.node(i).Cli({"CONFIG", "SET", "cluster-preferred-endpoint-type", type}),
+                "OK");
+    }
+  };
+  announce("unknown-endpoint");
+  const int64_t redirects = CountRedirects(cluster);
+  const Keys keys = MakeKeys(30);
+  EXPECT_EQ(Put(OpenPatient(cluster.url(), "prefix=hostless"), keys, 100), All('+', 30));
+  EXPECT_EQ(CountRedirects(cluster), redirects);
+
+  const Store store = OpenPatient(cluster.url(), "prefix={hostless}");
+  EXPECT_EQ(Put(store, keys, 100), All('+', 30));
+  const SlotMove move(cluster, "hostless");
+  move.MoveKeys(15);
+  EXPECT_EQ(Get(store, keys, 100), All('+', 30));
+  move.Finish();
+  EXPECT_EQ(Get(store, keys, 100), All('+', 30));
+  announce("ip");
 }
 
 TEST_F(Valkey, OneStoreOutlivesAnOutageAMovedSlotAndAFailover) {
