@@ -1,2 +1,10 @@
+# The stress command uses these too.
+add_library(kvtier_cache_users OBJECT random_user.cc stand_in.cc ../storage/redis_server.cc)
+target_link_libraries(kvtier_cache_users PRIVATE kvtier_test_support)
+target_precompile_headers(kvtier_cache_users REUSE_FROM kvtier_test_support)
+# It fills and compares every byte.
+set_source_files_properties(stand_in.cc PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+
 kvtier_add_test(cache kv_cache_test.cc model_test.cc order_test.cc refusal_test.cc sequence_test.cc
-  stand_in.cc storage_test.cc traffic_test.cc ../storage/redis_server.cc)
+  storage_test.cc traffic_test.cc)
+target_link_libraries(kvtier-cache-test PRIVATE kvtier_cache_users)

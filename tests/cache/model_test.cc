@@ -1,11 +1,8 @@
-#include <algorithm>
 #include <atomic>
-#include <random>
-#include <shared_mutex>
 #include <thread>
 
-#include "absl/strings/str_join.h"
 #include "cache/cache_state.h"
+#include "cache/random_user.h"
 #include "cache/scripted_store.h"
 #include "cache/stand_in.h"
 #include "kvtier/log.h"
@@ -14,16 +11,6 @@
 
 namespace kvtier::test {
 namespace {
-
-constexpr BackupPolicy kBackupPolicies[] = {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack,
-                                            BackupPolicy::kSelective};
-
-// While this is set, one in a few of this thread's device calls fails.
-thread_local std::mt19937* fault_dice = nullptr;
-
-absl::Status SometimesFail(const CallInfo& /*call*/) {
-  return fault_dice != nullptr && (*fault_dice)() % 40 == 0 ? InjectedError() : absl::OkStatus();
-}
 
 // Fails one in a few reads and writes.
 std::shared_ptr<PageStore> FlakyStore(int seed) {
@@ -34,168 +21,6 @@ std::shared_ptr<PageStore> FlakyStore(int seed) {
   };
   return store;
 }
-
-// What the users of one cache share.
-struct World {
-  explicit World(KvCache shared_cache) : cache(std::move(shared_cache)) {}
-
-  const KvCache cache;
-  std::shared_mutex weights_mutex;
-  int weights = 0;
-  std::atomic<int> injected_failures = 0;
-};
-
-// Calls every operation at random, on two streams, with texts that overlap.
-class User {
- public:
-  User(World& world, uint64_t seed)
-      : world_(world), engine_(world.cache), random_(seed), dice_(seed), requests_(4) {
-    for (OwnedStream& stream : streams_) {
-      stream = Must(world.cache.device_pool().device().CreateStream());
-    }
-  }
-
-  Stream stream(int i) const { return streams_[i]; }
-  StandIn& engine() { return engine_; }
-  // Every answer so far.
-  const std::vector<std::string>& log() const { return log_; }
-
-  void Act() {
-    Request& request = requests_[Below(requests_.size())];
-    const int choice = Below(100);
-    if (request.tokens.empty()) {
-      Begin(request);
-    } else if (choice < 50) {
-      RunBatch();
-    } else if (choice < 62) {
-      Faulty([&] { request = {}; });
-    } else if (choice < 72) {
-      request.Truncate(1 + Below(request.tokens.size()));
-    } else if (choice < 82) {
-      Faulty([&] { Accept(request.sequence.Suspend()); });
-    } else if (choice < 92) {
-      Fork(request);
-    } else if (choice < 96) {
-      pin_ = Below(2) == 0 ? Prefix() : Must(world_.cache.Pin(RandomText(6)));
-    } else if (choice < 99) {
-      Must(world_.cache.Clear(Below(3) == 0 ? Tier::kHost : Tier::kDevice));
-    } else {
-      const std::unique_lock lock(world_.weights_mutex);
-      world_.weights ^= 1;
-      Must(world_.cache.SetWeightsVersion(world_.weights == 0 ? "" : "other"));
-    }
-    const CacheStats stats = world_.cache.stats();
-    log_.push_back(absl::StrCat(world_.cache.available_pages(), " ",
-                                Must(world_.cache.Lookup(RandomText(16))).tokens(), " ",
-                                stats.host.cached_pages, " ", stats.dropped_backups, " ",
-                                world_.cache.TakeEvents().events.size(), " ",
-                                absl::StrJoin(request.sequence.pages(), ",")));
-  }
-
- private:
-  int Below(int64_t bound) { return random_() % bound; }
-
-  Tokens RandomText(int size) {
-    Tokens tokens(size);
-    for (Token& token : tokens) token = Below(12) == 0 ? 1 : 0;
-    return tokens;
-  }
-
-  template <typename Work>
-  void Faulty(Work work) {
-    fault_dice = &dice_;
-    work();
-    fault_dice = nullptr;
-  }
-
-  // False for the errors that a correct caller can get.
-  bool Accept(const absl::Status& status) {
-    log_.push_back(status.ToString());
-    if (status.code() == InjectedError().code()) {
-      ++world_.injected_failures;
-    } else if (!absl::IsResourceExhausted(status)) {
-      Must(status);
-    }
-    return status.ok();
-  }
-
-  void Begin(Request& request) {
-    const Tokens tokens = RandomText(1 + Below(14));
-    const std::string salt = Below(4) == 0 ? "b" : "a";
-    const std::shared_lock lock(world_.weights_mutex);
-    engine_.set_weights(world_.weights);
-    Prefix prefix;
-    if (Below(3) == 0) {
-      prefix = Must(world_.cache.Match(tokens, {.salt = salt}));
-    } else {
-      const Prefetch prefetch = Must(world_.cache.StartPrefetch(tokens, {.salt = salt}));
-      // Never taken: it is dropped at any stage.
-      aborted_ = Must(world_.cache.StartPrefetch(RandomText(12), {.salt = salt}));
-      const absl::Duration waits[] = {absl::ZeroDuration(), absl::Microseconds(100),
-                                      absl::InfiniteDuration()};
-      prefix = Must(prefetch.Take(waits[Below(3)]));
-    }
-    if (Below(4) == 0) Must(prefix.Truncate(Below(14)));
-    request = engine_.Begin(std::move(prefix), tokens, salt);
-  }
-
-  static void TellIds(const Request& request) {
-    Must(request.sequence.Append(
-        absl::MakeSpan(request.tokens).subspan(request.sequence.known_tokens())));
-  }
-
-  void Fork(Request& request) {
-    TellIds(request);
-    Faulty([&] {
-      absl::StatusOr<Sequence> child = request.sequence.Fork();
-      if (absl::IsFailedPrecondition(child.status())) return;  // suspended
-      Request fork = {Must(std::move(child)), request.tokens, request.salt, request.kv};
-      // Often one is preempted, and the other writes to what they shared.
-      if (Below(3) == 0 && Accept(fork.sequence.Suspend())) {
-        request.Truncate(std::max<int64_t>(1, request.sequence.computed_tokens() - 1));
-        request.Append({2});
-      }
-      requests_[Below(requests_.size())] = std::move(fork);
-    });
-  }
-
-  void RunBatch() {
-    std::vector<Row> batch;
-    for (Request& request : requests_) {
-      if (request.tokens.empty() || Below(2) == 0) continue;
-      const int64_t computed = request.sequence.computed_tokens();
-      if (std::ssize(request.tokens) == computed) request.tokens = request.tokens + RandomText(3);
-      if (Below(4) != 0) TellIds(request);
-      const int64_t left = std::ssize(request.tokens) - computed;
-      batch.push_back({&request, Below(2) == 0 ? left : Below(left + 1)});
-    }
-    const Stream on = streams_[Below(2)];
-    absl::StatusOr<Step> step;
-    Faulty([&] { step = engine_.Prepare(batch, on); });
-    if (!Accept(step.status())) return;
-    {
-      const std::shared_lock lock(world_.weights_mutex);
-      engine_.set_weights(world_.weights);
-    }
-    const bool abandon = Below(10) == 0;
-    if (!abandon || Below(2) == 0) engine_.Forward(*step, batch, on);
-    if (!batch.empty() && Below(10) == 0) *batch.front().request = {};
-    Faulty([&] {
-      if (!abandon && !Accept(step->Commit(on))) Accept(step->Commit(on));
-      *step = {};
-    });
-  }
-
-  World& world_;
-  StandIn engine_;
-  std::mt19937 random_;
-  std::mt19937 dice_;
-  std::array<OwnedStream, 2> streams_;
-  std::vector<Request> requests_;
-  Prefix pin_;
-  Prefetch aborted_;
-  std::vector<std::string> log_;
-};
 
 class CacheModel : public OnEachDevice {
  protected:

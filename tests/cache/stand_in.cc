@@ -6,11 +6,22 @@
 namespace kvtier::test {
 namespace {
 
-constexpr int64_t kRowBytes = sizeof(uint64_t);
+constexpr int64_t kWordBytes = sizeof(uint64_t);
 
 uint64_t Mix(uint64_t state, uint64_t value) {
   state = (state ^ value) * 0x9e3779b97f4a7c15 + 1;
   return state ^ (state >> 29);
+}
+
+// What `plane` holds for these tokens: no two words are alike.
+std::vector<uint64_t> RowsOf(const std::vector<uint64_t>& kv, uint64_t plane, int64_t row_words) {
+  std::vector<uint64_t> words;
+  words.reserve(kv.size() * row_words);
+  for (const uint64_t value : kv) {
+    for (int64_t word = 0; word < row_words; ++word)
+      words.push_back(value + plane * row_words + word);
+  }
+  return words;
 }
 
 }  // namespace
@@ -27,17 +38,19 @@ Tokens operator+(Tokens first, const Tokens& second) {
 }
 
 KvCache MakeCache(const Device& device, const CacheSpec& spec) {
-  const KvGeometry plain = Must(
-      KvGeometry::Mha({.layers = 2, .kv_heads = 1, .head_dim = 4, .page_size = spec.page_size}));
-  const KvGeometry geometry = Must(plain.WithSidePlanes({{1, spec.page_size * kRowBytes, true}}));
+  const KvGeometry plain = Must(KvGeometry::Mha(
+      {.layers = 2, .kv_heads = 1, .head_dim = 4 * spec.row_words, .page_size = spec.page_size}));
+  const KvGeometry geometry =
+      Must(plain.WithSidePlanes({{1, kWordBytes * spec.row_words * spec.page_size, true}}));
   const DevicePool pool = Must(DevicePool::Create(device, geometry, {.pages = spec.device_pages}));
-  return Must(KvCache::Create(pool, Must(HostPool::Create(pool, {.pages = spec.host_pages})),
-                              {.identity = spec.identity,
-                               .backup = spec.backup,
-                               .eviction = spec.eviction,
-                               .transfer = {.staging_bytes = 64 * kKiB},
-                               .max_events = spec.max_events,
-                               .storage = spec.storage}));
+  return Must(KvCache::Create(
+      pool, Must(HostPool::Create(pool, {.pages = spec.host_pages})),
+      {.identity = spec.identity,
+       .backup = spec.backup,
+       .eviction = spec.eviction,
+       .transfer = {.staging_bytes = std::max(64 * kKiB, 8 * geometry.page_bytes())},
+       .max_events = spec.max_events,
+       .storage = spec.storage}));
 }
 
 void Request::Append(const Tokens& more) {
@@ -66,10 +79,11 @@ void StandIn::Compute(Request& request, int64_t from, int64_t to) const {
 uint64_t* StandIn::Scratch(int64_t values) {
   uint64_t* const begin = scratch_.as<uint64_t>() + scratch_used_;
   scratch_used_ += values;
-  if (scratch_used_ * kRowBytes > scratch_.size())
-    throw std::runtime_error("out of scratch memory");
+  if (scratch_bytes_left() < 0) throw std::runtime_error("out of scratch memory");
   return begin;
 }
+
+int64_t StandIn::scratch_bytes_left() const { return scratch_.size() - scratch_used_ * kWordBytes; }
 
 Request StandIn::Begin(const Tokens& tokens, const RequestScope& scope) const {
   return Begin(Must(cache_.Match(tokens, scope)), tokens, scope.salt);
@@ -96,6 +110,8 @@ absl::StatusOr<Step> StandIn::Prepare(const std::vector<Row>& batch, Stream stre
 void StandIn::Forward(const Step& step, const std::vector<Row>& batch, Stream stream) {
   const DevicePool& pool = cache_.device_pool();
   const int64_t page_size = pool.geometry().page_size();
+  const int64_t row_bytes = pool.geometry().page_bytes() / page_size / pool.planes().size();
+  const int64_t row_words = row_bytes / kWordBytes;
   const int64_t width = step.max_pages();
   std::vector<PageId> tables(batch.size() * width);
   std::vector<int32_t> lengths(batch.size());
@@ -113,23 +129,23 @@ void StandIn::Forward(const Step& step, const std::vector<Row>& batch, Stream st
     const int64_t* slot = slots.data();
     for (size_t row = 0; row < batch.size(); ++row) {
       const int64_t length = lengths[row];
-      std::vector<uint64_t> values = batch[row].request->kv;
-      for (uint64_t& value : values) value += plane;
+      std::vector<uint64_t> values = RowsOf(batch[row].request->kv, plane, row_words);
 
-      uint64_t* const source = Scratch(length);
+      uint64_t* const source = Scratch(length * row_words);
       std::copy(values.begin(), values.end(), source);
       for (int64_t token = length - batch[row].tokens; token < length;) {
         const int64_t count = std::min(length - token, page_size - token % page_size);
-        Must(pool.device().Copy(view.At(*slot / page_size, *slot % page_size), source + token,
-                                count * kRowBytes, stream));
+        Must(pool.device().Copy(view.At(*slot / page_size, *slot % page_size),
+                                source + token * row_words, count * row_bytes, stream));
         token += count;
         slot += count;
       }
 
-      uint64_t* const actual = Scratch(length);
+      uint64_t* const actual = Scratch(length * row_words);
       for (int64_t token = 0; token < length; token += page_size) {
-        Must(pool.device().Copy(actual + token, view.At(tables[row * width + token / page_size]),
-                                std::min(page_size, length - token) * kRowBytes, stream));
+        Must(pool.device().Copy(actual + token * row_words,
+                                view.At(tables[row * width + token / page_size]),
+                                std::min(page_size, length - token) * row_bytes, stream));
       }
       reads_.push_back({actual, std::move(values)});
     }
@@ -165,7 +181,7 @@ Hit StandIn::Serve(const Tokens& tokens, Stream stream, const RequestScope& scop
     const std::vector<uint64_t>& expected = reads[i].expected;
     const auto wrong = std::mismatch(expected.begin(), expected.end(), reads[i].actual).first;
     if (wrong == expected.end()) continue;
-    return ::testing::AssertionFailure() << "read " << i << " is wrong at token "
+    return ::testing::AssertionFailure() << "read " << i << " is wrong at word "
                                          << wrong - expected.begin() << " of " << expected.size();
   }
   return ::testing::AssertionSuccess();

@@ -19,6 +19,8 @@ struct CacheSpec {
   int64_t device_pages = 8;
   int64_t host_pages = 32;
   int page_size = 4;
+  // A token's row in each plane has this many words of 8 bytes.
+  int row_words = 1;
   BackupPolicy backup = BackupPolicy::kWriteThrough;
   EvictionPolicy eviction = EvictionPolicy::kLru;
   int64_t max_events = 0;
@@ -26,7 +28,7 @@ struct CacheSpec {
   StorageOptions storage{};
 };
 
-// Two layers of K and V, and a side plane in the second, each with 8 bytes for a token.
+// Two layers of K and V, and a side plane in the second.
 KvCache MakeCache(const Device& device, const CacheSpec& spec = {});
 
 // A sequence with what its pages must hold.
@@ -73,6 +75,8 @@ class StandIn {
   // The same, and ends the request.
   Hit Serve(const Tokens& tokens, Stream stream, const RequestScope& scope = {});
 
+  // A pass takes twice the KV of its rows, until ReadsWereRight.
+  int64_t scratch_bytes_left() const;
   // Waits for the passes so far, and compares what they read.
   ::testing::AssertionResult ReadsWereRight();
 

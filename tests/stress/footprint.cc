@@ -1,0 +1,79 @@
+#include "stress/footprint.h"
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+// A sanitizer replaces malloc, and then defines this.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::weak]] size_t __sanitizer_get_current_allocated_bytes();
+
+namespace kvtier::test {
+namespace {
+
+bool IsSanitized() { return __sanitizer_get_current_allocated_bytes != nullptr; }
+
+int64_t HeapKiB() {
+  if (IsSanitized()) return __sanitizer_get_current_allocated_bytes() / 1024;
+  const struct mallinfo2 heap = mallinfo2();
+  return (heap.uordblks + heap.hblkhd) / 1024;
+}
+
+int64_t ResidentMiB() {
+  malloc_trim(0);
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * getpagesize() >> 20;
+}
+
+int64_t Descriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
+
+struct Gauge {
+  const char* unit;
+  int64_t (*read)();
+  int64_t slack;
+};
+
+// The slack covers the stores' idle connections and queues, and the freed memory that a sanitizer
+// keeps back.
+const std::array<Gauge, 3> kGauges = {{{"KiB of heap", HeapKiB, 1024},
+                                       {"MiB resident", ResidentMiB, IsSanitized() ? 384 : 64},
+                                       {"descriptors", Descriptors, 32}}};
+
+}  // namespace
+
+void Footprint::Sample() {
+  for (size_t i = 0; i < kGauges.size(); ++i) samples_[i].push_back(kGauges[i].read());
+}
+
+std::string Footprint::ToString() const {
+  std::vector<std::string> parts(kGauges.size());
+  for (size_t i = 0; i < kGauges.size(); ++i) {
+    parts[i] = absl::StrCat(samples_[i].back(), " ", kGauges[i].unit);
+  }
+  return absl::StrJoin(parts, ", ");
+}
+
+absl::Status Footprint::Check() const {
+  std::vector<std::string> growths;
+  for (size_t i = 0; i < kGauges.size(); ++i) {
+    const std::vector<int64_t>& samples = samples_[i];
+    const int64_t early = *std::max_element(samples.begin(), samples.begin() + samples.size() / 2);
+    const int64_t late = *std::min_element(samples.end() - samples.size() / 4, samples.end());
+    if (late <= early + kGauges[i].slack) continue;
+    growths.push_back(absl::StrCat("from ", early, " to ", late, " ", kGauges[i].unit));
+  }
+  if (growths.empty()) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("growth in memory: ", absl::StrJoin(growths, ", ")));
+}
+
+}  // namespace kvtier::test
