@@ -1,0 +1,105 @@
+"""The copies between SGLang's device and host KV buffers. It needs PyTorch, but not SGLang."""
+
+from collections.abc import Sequence
+
+import torch
+
+import kvtier
+
+# The dimension of a host buffer that counts layers. The others are [slots, *row], or in
+# page_first_direct [pages, page_size, *row].
+LAYER_DIMENSION = {"layer_first": 0, "page_first": 1, "page_first_direct": 1}
+
+
+class SlotCopier:
+    """Moves token slots between buffers that it borrows.
+
+    `device` and `host` have one entry for each part of a layer: K and V, or the MLA latent. An
+    entry of `device` holds a tensor [slots, *row] for each layer, and an entry of `host` is one
+    tensor in `layout`. Buffers that do not fit are refused with InvalidArgumentError.
+
+    A copy runs behind what the current stream holds, and the stream then waits for it, as for a
+    kernel: an event recorded next covers the copy. On the CPU it has ended when the call returns.
+    """
+
+    def __init__(
+        self,
+        device: Sequence[Sequence[torch.Tensor]],
+        host: Sequence[torch.Tensor],
+        layout: str,
+        page_size: int,
+    ) -> None:
+        planes = _pair_planes(device, host, layout)
+        specs = [
+            kvtier.PlaneSpec(layer=layer, page_bytes=page_size * rows[:1].nbytes, token_rows=True)
+            for layer, rows, _ in planes
+        ]
+        # Planes with no role move as bytes, whatever the geometry's dtype.
+        geometry = kvtier.KvGeometry.from_planes(specs, dtype="float16", page_size=page_size)
+        # A draft model's layers may have more slots than the target's.
+        slots = min(len(rows) for _, rows, _ in planes)
+        device_pool = kvtier.DevicePool.borrow(geometry, [rows[:slots] for _, rows, _ in planes])
+        host_pool = kvtier.HostPool.borrow(device_pool, [rows for _, _, rows in planes])
+        self._engine = kvtier.TransferEngine(device_pool, host_pool)
+        self._device = planes[0][1].device
+        self._host_slots = host_pool.pages * page_size
+        self._device_slots = device_pool.pages * page_size
+        self._last_loaded: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)
+
+    def backup(self, host: torch.Tensor, device: torch.Tensor) -> None:
+        """Copies all layers of the slots `device` to the slots `host`."""
+        self._assert_in_range(host, device)
+        self._engine.backup(device.contiguous(), host.contiguous(), unit="slots").wait()
+
+    def load(self, host: torch.Tensor, device: torch.Tensor, layer: int) -> None:
+        """Copies one layer of the slots `host` to the slots `device`."""
+        # The layers of one load come with the same two tensors.
+        if layer == 0 or host is not self._last_loaded[0] or device is not self._last_loaded[1]:
+            self._assert_in_range(host, device)
+            self._last_loaded = (host, device)
+        layers = range(layer, layer + 1)
+        self._engine.load(
+            host.contiguous(), device.contiguous(), unit="slots", layers=layers
+        ).wait()
+
+    def close(self) -> None:
+        """Waits for the copies, after which the host buffers may be unregistered."""
+        self._engine.close()
+
+    def _assert_in_range(self, host: torch.Tensor, device: torch.Tensor) -> None:
+        # The engine refuses a bad list in host memory at once. In a list on the GPU it skips a bad
+        # index and reports it later, when SGLang's event has already vouched for the KV. A failed
+        # assertion on the stream makes that event raise instead, and nothing waits for one that
+        # holds.
+        for name, slots, limit in (
+            ("host", host, self._host_slots),
+            ("device", device, self._device_slots),
+        ):
+            if slots.device == self._device:
+                in_range = (slots.clamp(0, limit - 1) == slots).all()
+                torch._assert_async(in_range, f"kvtier: a {name} slot is not from 0 to {limit - 1}")
+
+
+def _pair_planes(
+    device: Sequence[Sequence[torch.Tensor]], host: Sequence[torch.Tensor], layout: str
+) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
+    """The layer, device rows and host rows of each plane, in a geometry's order."""
+    if layout not in LAYER_DIMENSION:
+        known = ", ".join(LAYER_DIMENSION)
+        raise kvtier.InvalidArgumentError(f"the layout is {layout}; it must be one of {known}")
+    planes = []
+    for device_layers, buffer in zip(device, host, strict=True):
+        host_layers = buffer.unbind(LAYER_DIMENSION[layout])
+        if not 0 < len(device_layers) == len(host_layers):
+            raise kvtier.InvalidArgumentError(
+                f"the device has {len(device_layers)} layers and the host {len(host_layers)}"
+            )
+        for layer, (rows, host_rows) in enumerate(zip(device_layers, host_layers, strict=True)):
+            host_row = host_rows.shape[2 if layout == "page_first_direct" else 1 :]
+            if len(rows) == 0 or (rows.shape[1:], rows.dtype) != (host_row, host_rows.dtype):
+                raise kvtier.InvalidArgumentError(
+                    f"layer {layer} is {list(rows.shape)} of {rows.dtype} on the device; "
+                    f"it must have slots of {list(host_row)} of {host_rows.dtype}, as the host has"
+                )
+            planes.append((layer, rows, host_rows))
+    return sorted(planes, key=lambda plane: plane[0])
