@@ -76,9 +76,9 @@ def measure(
         "host": ("device",),
         "disk": ("device", "host"),
     }.items():
-        cache.cache.drain()
+        cache.kv_cache.drain()
         for tier in emptied:
-            cache.cache.clear(tier)
+            cache.kv_cache.clear(tier)
         prompt = torch.cat([prefix, draw(NEW_TOKENS)], dim=1)
         mask = torch.ones_like(prompt)
         generate = model.generate if case == "no cache" else cache.generate

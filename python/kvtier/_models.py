@@ -47,6 +47,11 @@ def _refusal(model: PreTrainedModel, reason: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"model is a {type(model).__name__}, which {reason}")
 
 
+def _check_evaluating(model: PreTrainedModel) -> None:
+    if model.training:
+        raise _refusal(model, "is in training mode; call model.eval()")
+
+
 def _check_architecture(model: PreTrainedModel) -> None:
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
@@ -59,6 +64,8 @@ def _check_architecture(model: PreTrainedModel) -> None:
             kind = "sliding-window" if getattr(layer, "is_sliding", False) else type(layer).__name__
             kind = "recurrent" if "LinearAttention" in kind else kind
             raise _refusal(model, f"has a {kind} layer (layer {index}); {rule}")
+    if any(hasattr(module, "rope_deltas") for module in model.modules()):
+        raise _refusal(model, "shifts the positions after a cached prefix by earlier calls' images")
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
         if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
@@ -66,15 +73,34 @@ def _check_architecture(model: PreTrainedModel) -> None:
             raise _refusal(model, f"has {kind} RoPE, so that a prefix's KV depends on what follows")
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def probe(model: PreTrainedModel, page_size: int) -> tuple[KvGeometry, torch.device]:
-    """Runs one token through the model, since configurations name their sizes in many ways."""
-    _check_architecture(model)
+def _compute_kv(model: PreTrainedModel, tokens: list[int]) -> DynamicCache:
     kv = DynamicCache(config=model.config)
-    token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-    model(token, use_cache=True, **{cache_keyword(model): kv})
-    if not kv.layers or any(layer.get_seq_length() != 1 for layer in kv.layers):
+    with torch.no_grad():
+        ids = torch.tensor([tokens], device=model.device)
+        model(
+            ids, attention_mask=torch.ones_like(ids), use_cache=True, **{cache_keyword(model): kv}
+        )
+    if not kv.layers or any(layer.get_seq_length() != len(tokens) for layer in kv.layers):
         raise _refusal(model, "does not keep one K and V for each token in each layer")
+    return kv
+
+
+def _check_causality(model: PreTrainedModel, kv: DynamicCache, other_ending: DynamicCache) -> None:
+    """Compares the first token in the second layer, before rounding errors can add up."""
+    one, other = (each.layers[:2][-1].values[:, :, 0].float() for each in (kv, other_ending))
+    if (one - other).norm() > 0.05 * one.norm():
+        raise _refusal(model, "attends to later tokens, so that a prefix's KV depends on them")
+
+
+def probe(model: PreTrainedModel, page_size: int) -> tuple[KvGeometry, torch.device]:
+    """Runs a few tokens through the model, since configurations name their facts in many ways."""
+    _check_architecture(model)
+    _check_evaluating(model)
+    tokens = model.config.get_text_config(decoder=True).vocab_size
+    kv = _compute_kv(model, [tokens * eighth // 8 for eighth in (1, 2, 3, 4)])
+    _check_causality(
+        model, kv, _compute_kv(model, [tokens * eighth // 8 for eighth in (1, 5, 6, 7)])
+    )
     keys, values = kv.layers[0].keys, kv.layers[0].values
     for index, layer in enumerate(kv.layers):
         for tensor, first in ((layer.keys, keys), (layer.values, values)):
@@ -92,12 +118,24 @@ def probe(model: PreTrainedModel, page_size: int) -> tuple[KvGeometry, torch.dev
     return geometry, keys.device
 
 
-def fingerprint(model: PreTrainedModel) -> str:
-    """A SHA-256 of the configuration and all weights."""
+def precision(model: PreTrainedModel) -> str:
+    """How the model computes now, on this thread."""
+    kind = model.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else "off"
+    return f"in {model.dtype} on {kind}, with autocast {autocast}"
+
+
+def describe(model: PreTrainedModel) -> str:
+    """All that decides the KV of some tokens, except the weights."""
     config = model.config.to_dict()
     for incidental in ("_name_or_path", "transformers_version"):
         config.pop(incidental, None)
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode())
+    settings = json.dumps(config, sort_keys=True, default=str)
+    return f"{type(model).__name__} {precision(model)} {settings}"
+
+
+def hash_weights(model: PreTrainedModel) -> str:
+    digest = hashlib.sha256()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
@@ -105,8 +143,7 @@ def fingerprint(model: PreTrainedModel) -> str:
 
 
 def check_generate_arguments(model: PreTrainedModel, arguments: Mapping[str, Any]) -> None:
-    if model.training:
-        raise _refusal(model, "is in training mode; call model.eval()")
+    _check_evaluating(model)
     settings = vars(GenerationConfig())
     for name, value in arguments.items():
         if value is not None and name not in settings and name not in _HARMLESS_ARGUMENTS:

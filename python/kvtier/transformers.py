@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,10 +21,12 @@ class PrefixCache:
     """Keeps the KV of a model's prompts and replies, so that later prompts compute only the rest.
 
     `store` is a PageStore or a URL. Its pages are filed under a hash of the model's configuration
-    and weights; give `weights_version` to save the time that this takes. Thread-safe.
+    and weights; give `weights_version` to save the time that this takes.
+
+    It keeps the model and the store. Thread-safe. On a GPU it works on the current stream.
     """
 
-    cache: KvCache
+    kv_cache: KvCache
     """The cache beneath, for `drain`, `clear`, `pin` and `set_weights_version`."""
 
     def __init__(
@@ -40,18 +43,16 @@ class PrefixCache:
         for name, size in (("device_bytes", device_bytes), ("host_bytes", host_bytes)):
             if size < geometry.page_bytes:
                 raise InvalidArgumentError(f"{name} is {size}; a page takes {geometry.page_bytes}")
-        if weights_version is None and store is not None:
-            identity = ModelIdentity(
-                model=type(model).__name__, weights_version=_models.fingerprint(model)
-            )
-        else:
-            identity = ModelIdentity(
-                model=model.name_or_path, weights_version=weights_version or ""
-            )
+        # The hash is no weights version, since set_weights_version would replace it.
+        hashed = weights_version is None and store is not None
+        weights = _models.hash_weights(model) if hashed else model.name_or_path
+        identity = ModelIdentity(
+            model=f"{_models.describe(model)} {weights}", weights_version=weights_version or ""
+        )
 
         device_pool = DevicePool(geometry, device=self._device, bytes=device_bytes)
         host_pool = HostPool(device_pool, bytes=host_bytes)
-        self.cache = KvCache(
+        self.kv_cache = KvCache(
             device_pool,
             host_pool,
             identity=identity,
@@ -59,9 +60,10 @@ class PrefixCache:
             max_prefetch_pages=host_pool.pages,
         )
         self._model = model
+        self._precision = _models.precision(model)
         self._page_size = page_size
         self._layers = [device_pool.layer(layer) for layer in range(geometry.layers)]
-        # Held from counting the available pages to taking them.
+        # Held while matching, and from counting the available pages to taking them.
         self._lock = threading.Lock()
 
     def generate(
@@ -74,6 +76,10 @@ class PrefixCache:
     ) -> Any:
         """`model.generate` for one unpadded prompt [1, tokens], by greedy search or sampling."""
         _models.check_generate_arguments(self._model, arguments)
+        if (precision := _models.precision(self._model)) != self._precision:
+            raise InvalidArgumentError(
+                f"model computes {precision}; the cache was made for it {self._precision}"
+            )
         prompt = _tokens_of(input_ids)
         if attention_mask is None:
             attention_mask = torch.ones_like(input_ids)
@@ -95,16 +101,16 @@ class PrefixCache:
             return kv
 
     def stats(self) -> CacheStats:
-        return self.cache.stats()
+        return self.kv_cache.stats()
 
     def close(self) -> None:
-        """Finishes writing to the store, and frees the memory."""
+        """Blocks until the store has been written to, and frees the memory."""
         try:
             with contextlib.suppress(FailedPreconditionError):  # closed before
-                self.cache.drain()
+                self.kv_cache.drain()
         finally:
-            self.cache.close()
             self._layers = []
+            self.kv_cache.close()
 
     def __enter__(self) -> "PrefixCache":
         return self
@@ -117,14 +123,13 @@ class PrefixCache:
         self, prompt: torch.Tensor, scope: RequestScope | None
     ) -> Iterator[tuple[Sequence, DynamicCache]]:
         with contextlib.ExitStack() as stack:
-            with (
-                self.cache.start_prefetch(prompt, scope=scope) as fetch,
-                fetch.take() as prefix,
-                self._lock,
-            ):
-                room = self.cache.available_pages * self._page_size
+            fetch = stack.enter_context(self.kv_cache.start_prefetch(prompt, scope=scope))
+            while not fetch.done():
+                time.sleep(1e-4)  # `take` also matches, so it needs the lock
+            with self._lock, fetch.take() as prefix:
+                room = self.kv_cache.available_pages * self._page_size
                 prefix.truncate(min(prefix.cached_tokens, prefix.hit.device_tokens + room))
-                sequence = stack.enter_context(self.cache.begin(prefix))
+                sequence = stack.enter_context(self.kv_cache.begin(prefix))
                 kv = self._load(sequence)
             yield sequence, kv
 
@@ -132,7 +137,7 @@ class PrefixCache:
         kv = DynamicCache(config=self._model.config)
         if sequence.cached_tokens == 0:
             return kv
-        with self.cache.prepare([(sequence, 0)]) as step:
+        with self.kv_cache.prepare([(sequence, 0)]) as step:
             pages = torch.tensor(sequence.pages, device=self._device)
             for layer, planes in enumerate(self._layers):
                 step.wait_layer(layer)
@@ -149,10 +154,10 @@ class PrefixCache:
         start = sequence.computed_tokens
         whole_pages = (min(kv.get_seq_length(), sequence.known_tokens) - start) // self._page_size
         with self._lock:
-            tokens = min(whole_pages, self.cache.available_pages) * self._page_size
+            tokens = min(whole_pages, self.kv_cache.available_pages) * self._page_size
             if tokens <= 0:
                 return
-            with self.cache.prepare([(sequence, tokens)]) as step:
+            with self.kv_cache.prepare([(sequence, tokens)]) as step:
                 slots = torch.empty(tokens, dtype=torch.int64)
                 step.fill_slots(slots)
                 slots = slots.to(self._device)

@@ -1,5 +1,6 @@
 """PrefixCache on small, randomly initialised models."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,7 +85,27 @@ def test_threads_share_pools_that_are_too_small_for_all(device):
     with ThreadPoolExecutor(4) as threads:
         outputs = threads.map(lambda prompt: cache.generate(prompt, max_new_tokens=4), prompts * 8)
         assert [output.tolist() for output in outputs] == expected * 8
-    assert cache.cache.available_pages == 5
+    assert cache.kv_cache.available_pages == 5
+
+
+def test_a_match_takes_no_page_that_another_thread_has_counted_on(device):
+    model = make_model(device=device)
+    cache = PrefixCache(model, device_bytes=4 * PAGE_BYTES, host_bytes=16 * PAGE_BYTES)
+    cached, new = make_prompt(50, device), make_prompt(50, device)
+    cache.generate(cached, max_new_tokens=1)
+    rival = threading.Thread(target=cache.restore, args=(cached,))
+
+    class PausingBeforePrepare:
+        def __getattr__(self, name, inner=cache.kv_cache):
+            if name == "prepare" and rival.ident is None:
+                rival.start()
+                rival.join(timeout=0.2)
+            return getattr(inner, name)
+
+    cache.kv_cache = PausingBeforePrepare()
+    cache.generate(new, max_new_tokens=1)
+    rival.join()
+    assert cached_tokens(cache, new) == 48
 
 
 def test_a_store_serves_only_the_weights_that_filled_it(device, tmp_path):
@@ -102,9 +123,69 @@ def test_a_store_serves_only_the_weights_that_filled_it(device, tmp_path):
         assert cached_tokens(cache, prompt) == 0
 
 
+def hits_in_turn(tmp_path, *set_ups):
+    """The cached tokens of one prompt, for the caches that `set_ups` open on one store."""
+    prompt, hits = make_prompt(40), []
+    for set_up in set_ups:
+        torch.manual_seed(0)
+        with set_up(store=f"file://{tmp_path}?size=8MiB", **SMALL) as cache:
+            hits.append(cached_tokens(cache, prompt))
+            cache.generate(prompt, max_new_tokens=1)
+    return hits
+
+
+def test_one_weights_version_does_not_join_two_configurations(tmp_path):
+    def with_theta(theta):
+        rope = {"rope_type": "default", "rope_theta": theta}
+        return lambda **options: PrefixCache(
+            make_model(rope_parameters=rope), weights_version="v1", **options
+        )
+
+    assert hits_in_turn(tmp_path, *map(with_theta, (1e4, 1e6, 1e4))) == [0, 0, 32]
+
+
+def test_a_new_weights_version_does_not_join_two_models(tmp_path):
+    def updated(seed):
+        def set_up(**options):
+            torch.manual_seed(seed)
+            cache = PrefixCache(make_model(), **options)
+            cache.kv_cache.set_weights_version("v2")
+            return cache
+
+        return set_up
+
+    assert hits_in_turn(tmp_path, *map(updated, (1, 2, 1))) == [0, 0, 32]
+
+
+def test_kv_of_another_precision_is_never_mixed_in(tmp_path):
+    model, prompt = make_model("gpt2"), make_prompt(40)
+    options = {**SMALL, "store": f"file://{tmp_path}?size=8MiB"}
+    with torch.autocast("cpu"), PrefixCache(model, **options) as cache:
+        cache.generate(prompt, max_new_tokens=1)
+        assert cached_tokens(cache, prompt) == 32
+    with PrefixCache(model, **options) as cache:
+        assert cached_tokens(cache, prompt) == 0
+        with torch.autocast("cpu"), refused("autocast"):
+            cache.generate(prompt, max_new_tokens=1)
+        model.half()
+        with refused("model.*float16"):
+            cache.generate(prompt, max_new_tokens=1)
+
+
+def test_a_model_that_keeps_the_positions_of_images_is_refused():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+    config = transformers.Qwen2VLConfig(
+        text_config={**SIZES, "rope_parameters": rope, "bos_token_id": 1},
+        vision_config={"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32},
+    )
+    with refused("Qwen2VL.*positions"):
+        PrefixCache(transformers.Qwen2VLForConditionalGeneration(config).eval(), **SMALL)
+
+
 @pytest.mark.parametrize(
     ("kind", "changes", "naming"),
     [
+        ("bert", {}, "BertLMHeadModel.*later tokens"),
         ("mistral", {"sliding_window": 8}, "MistralForCausalLM.*sliding-window"),
         ("mamba", {}, "MambaForCausalLM.*recurrent"),
         (
