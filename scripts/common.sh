@@ -61,6 +61,12 @@ build() {
   cmake --build "$dir" --target "$target" --parallel "$(nproc)" >&2
 }
 
+# build_sanitized SANITIZERS TARGET. The folder is named for the first sanitizer: build-address.
+build_sanitized() {
+  build "build-${1%%,*}" "$2" -DKVTIER_SANITIZE="$1" -DKVTIER_CUDA=OFF -DKVTIER_WERROR=ON \
+    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
+}
+
 # run_tests DIR [CTEST_FLAG...]
 run_tests() {
   local dir=$1 status=0
