@@ -64,6 +64,11 @@ absl::StatusOr<StoreDirectory> StoreDirectory::Open(const std::string& path, boo
   return directory;
 }
 
+// Closing alone would leave the lock with any forked child, and a child must not give it away.
+StoreDirectory::~StoreDirectory() {
+  if (directory_.is_open() && getpid() == opener_) flock(directory_.fd(), LOCK_UN);
+}
+
 absl::StatusOr<std::vector<std::string>> StoreDirectory::List() const {
   const int fd = openat(directory_.fd(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   DIR* listing = fd < 0 ? nullptr : fdopendir(fd);

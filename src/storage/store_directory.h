@@ -21,6 +21,9 @@ class StoreDirectory {
   static absl::StatusOr<StoreDirectory> Open(const std::string& path, bool direct_io,
                                              const FileCalls& calls);
 
+  StoreDirectory(StoreDirectory&&) = default;
+  ~StoreDirectory();
+
   // Opens all segments. If none is refused, deletes those without a valid header.
   absl::StatusOr<std::vector<std::unique_ptr<Segment>>> OpenSegments();
 
@@ -37,6 +40,7 @@ class StoreDirectory {
 
   File directory_;
   bool direct_io_;
+  pid_t opener_ = getpid();
 };
 
 }  // namespace kvtier::internal

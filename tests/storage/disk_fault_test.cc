@@ -391,6 +391,17 @@ TEST_F(DiskFaults, TheStoresOwnBufferForDirectIoIsNotCopiedByAFork) {
   EXPECT_EQ(*tail, 1);
 }
 
+TEST_F(DiskFaults, AForkedChildNeitherKeepsTheLockNorGivesItAway) {
+  Open();
+  ASSERT_EQ(StatusOf(StartChild([&] { return store_.reset(), true; })), 0);
+  EXPECT_TRUE(Fails(OpenDiskStore({directory_.path(), cap_}), absl::StatusCode::kFailedPrecondition,
+                    {"already open"}));
+  const pid_t worker = StartChild([] { return pause() == 0; });
+  EXPECT_NO_THROW(Open());
+  kill(worker, SIGKILL);
+  StatusOf(worker);
+}
+
 TEST_F(DiskFaults, CallsGoOnWhileASegmentIsBeingCreated) {
   std::function<void()> meanwhile;
   OpenWith({.allocate = [&](int fd, int mode, off_t offset, off_t bytes) {
