@@ -47,7 +47,8 @@ class PageQueue {
   Result Finish();
 
  private:
-  static constexpr int kDepth = 32;
+  // Pages of 64 KiB need this many in flight to keep a disk busy.
+  static constexpr int kDepth = 128;
 
   struct Operation {
     Request request;
