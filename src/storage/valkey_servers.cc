@@ -28,6 +28,10 @@ bool IsInteger(const redisReply& reply, int64_t low, int64_t high) {
   return reply.type == REDIS_REPLY_INTEGER && reply.integer >= low && reply.integer <= high;
 }
 
+// For a status that another thread keeps. A plain copy would share its count of owners, which a
+// system's Abseil lowers out of ThreadSanitizer's sight, so that it reports a race.
+absl::Status Unshared(const absl::Status& status) { return {status.code(), status.message()}; }
+
 }  // namespace
 
 int HashSlot(absl::string_view name) {
@@ -140,7 +144,7 @@ absl::Status ValkeyServers::Admit(Server& server) {
   const std::lock_guard lock(mutex_);
   if (server.failure_.ok()) return absl::OkStatus();
   map_in_doubt_ = true;  // A replica may have taken over.
-  if (now < server.next_try_) return server.failure_;
+  if (now < server.next_try_) return Unshared(server.failure_);
   server.trial_start_ = now;
   server.next_try_ = now + std::min(timeout_, kLongestBackOff);
   return absl::OkStatus();
@@ -161,7 +165,7 @@ absl::Status ValkeyServers::ReportFailure(Server& server, const absl::Status& fa
   absl::Status named(failure.code(),
                      absl::StrCat("server ", server.address_.ToString(), ": ", failure.message()));
   std::unique_lock lock(mutex_);
-  const bool was_up = std::exchange(server.failure_, named).ok();
+  const bool was_up = std::exchange(server.failure_, Unshared(named)).ok();
   server.idle_.clear();
   server.silence_ = {};
   server.back_off_ = std::clamp(2 * server.back_off_, kFirstBackOff, kLongestBackOff);

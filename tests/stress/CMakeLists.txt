@@ -3,8 +3,7 @@ target_link_libraries(kvtier_stress PRIVATE kvtier_test_support)
 target_precompile_headers(kvtier_stress REUSE_FROM kvtier_test_support)
 
 add_executable(kvtier-stress main.cc)
-target_link_libraries(kvtier-stress
-  PRIVATE kvtier_stress kvtier_cache_users kvtier_test_support absl::flags absl::flags_parse)
+target_link_libraries(kvtier-stress PRIVATE kvtier_stress kvtier_cache_users kvtier_test_support)
 add_dependencies(kvtier-tests kvtier-stress)
 add_test(NAME stress COMMAND kvtier-stress --time=2s)
 set_tests_properties(stress PROPERTIES TIMEOUT 900)
