@@ -33,7 +33,7 @@ Scheduler::~Scheduler() {
       Lock lock(mutex_);
       queue.closed = true;
     }
-    queue.filled.notify_one();
+    queue.wake.notify_one();
     if (queue.thread.joinable()) queue.thread.join();
   }
 }
@@ -61,7 +61,7 @@ void Scheduler::Close(Stream stream) {
   Lock lock(mutex_);
   Queue& queue = queues_.at(IdOf(stream));
   queue.closed = true;
-  queue.filled.notify_one();
+  queue.wake.notify_one();
 }
 
 absl::Status Scheduler::Enqueue(Stream stream, std::function<void()> work) {
@@ -81,7 +81,7 @@ absl::Status Scheduler::Wait(Stream stream, MarkPtr mark, Clock::time_point dead
 void Scheduler::Reach(Mark& mark) {
   Lock lock(mutex_);
   mark.reached = true;
-  progress_.notify_all();
+  WakeWaiters();
 }
 
 absl::StatusOr<bool> Scheduler::Reached(const Mark& mark) {
@@ -122,6 +122,7 @@ void Scheduler::Fail(absl::Status error) {
   for (auto& [id, queue] : queues_) {
     queue.ended += queue.tasks.size();
     queue.tasks.clear();
+    queue.wake.notify_one();
   }
   progress_.notify_all();
 }
@@ -155,7 +156,7 @@ absl::Status Scheduler::Push(Stream stream, Task task) {
   if (task.signalled) *task.signalled = {.stream_id = id, .sequence = queue.queued};
   queue.tasks.push_back(std::move(task));
   if (random_) last_push_ = Clock::now();
-  queue.filled.notify_one();
+  if (queue.tasks.size() == 1) queue.wake.notify_one();
   return absl::OkStatus();
 }
 
@@ -182,21 +183,35 @@ void Scheduler::RunFront(Queue& queue, Lock& lock) {
     task.signalled->time = Clock::now();
   }
   ++queue.ended;
-  progress_.notify_all();
+  WakeWaiters();
+}
+
+// Wakes only those who can go on: a transfer is thousands of tasks, and most concern nobody else.
+void Scheduler::WakeWaiters() {
+  for (auto& [id, queue] : queues_) {
+    if (!queue.tasks.empty() && queue.tasks.front().awaited &&
+        queue.tasks.front().awaited->reached) {
+      queue.wake.notify_one();
+    }
+  }
+  if (random_ || !error_.ok() ||
+      std::ranges::any_of(goals_, [](const auto* done) { return (*done)(); })) {
+    progress_.notify_all();
+  }
 }
 
 void Scheduler::Serve(Queue& queue) {
   Lock lock(mutex_);
   while (!queue.closed || !queue.tasks.empty()) {
     if (queue.tasks.empty()) {
-      queue.filled.wait(lock);
+      queue.wake.wait(lock);
     } else if (CanRun(queue)) {
       RunFront(queue, lock);
     } else if (const auto deadline = queue.tasks.front().deadline;
                deadline == Clock::time_point::max()) {
-      progress_.wait(lock);
+      queue.wake.wait(lock);
     } else {
-      progress_.wait_until(lock, deadline);
+      queue.wake.wait_until(lock, deadline);
     }
   }
 }
@@ -213,6 +228,7 @@ bool Scheduler::RunRandomTask(Lock& lock) {
 }
 
 absl::Status Scheduler::RunUntil(const std::function<bool()>& done, Lock& lock) {
+  goals_.push_back(&done);
   while (error_.ok() ? !done() : running_ > 0) {
     if (!random_) {
       progress_.wait(lock);
@@ -220,6 +236,7 @@ absl::Status Scheduler::RunUntil(const std::function<bool()>& done, Lock& lock) 
       progress_.wait_for(lock, std::chrono::milliseconds(1));  // a held stream may time out
     }
   }
+  std::erase(goals_, &done);
   return error_;
 }
 

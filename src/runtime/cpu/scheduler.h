@@ -11,6 +11,7 @@
 #include <optional>
 #include <random>
 #include <thread>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kvtier/device.h"
@@ -73,7 +74,7 @@ class Scheduler {
     uint64_t priority = 0;
     bool running = false;
     bool closed = false;
-    std::condition_variable filled;
+    std::condition_variable wake;
     std::thread thread;
   };
 
@@ -83,12 +84,14 @@ class Scheduler {
   absl::Status Push(Stream stream, Task task);
   static bool CanRun(const Queue& queue);
   void RunFront(Queue& queue, Lock& lock);
+  void WakeWaiters();
   void Serve(Queue& queue);
   bool RunRandomTask(Lock& lock);
   absl::Status RunUntil(const std::function<bool()>& done, Lock& lock);
 
   std::mutex mutex_;
   std::condition_variable progress_;
+  std::vector<const std::function<bool()>*> goals_;  // of those who wait on `progress_`
   std::map<uint64_t, Queue> queues_;  // by the stream's handle; 0 is the default stream
   int running_ = 0;
   absl::Status error_;
