@@ -100,6 +100,21 @@ TEST_P(BesideCuda, TransfersDoNotSpoilAnotherThreadsCapture) {
   EXPECT_TRUE(rig.Matches());
 }
 
+TEST_P(BesideCuda, TheDefaultStreamIsRefusedWhileABlockingOneIsCaptured) {
+  Rig rig = Rig::Make(device(), Stream(), SmallMha(), 2);
+  cudaStream_t blocking = nullptr;
+  ASSERT_EQ(cudaStreamCreate(&blocking), cudaSuccess);
+  ASSERT_EQ(cudaStreamBeginCapture(blocking, cudaStreamCaptureModeGlobal), cudaSuccess);
+  EXPECT_TRUE(Fails(rig.engine.Backup(Indices{0}, Indices{1}, Stream()),
+                    absl::StatusCode::kFailedPrecondition, {"Capture"}));
+  cudaGraph_t graph = nullptr;
+  EXPECT_EQ(cudaStreamEndCapture(blocking, &graph), cudaSuccess);
+  cudaGraphDestroy(graph);
+  cudaStreamDestroy(blocking);
+  EXPECT_OK(rig.Backup({0}, {1}).Await());
+  EXPECT_TRUE(rig.Matches());
+}
+
 TEST_P(BesideCuda, HostMemoryIsNotTakenForDeviceMemory) {
   const Rig rig = Rig::Make(device(), stream(), SmallMha(), 1);
   const Indices list = {0};

@@ -54,6 +54,9 @@ absl::Status CudaStatus(cudaError_t error, const char* call) {
   absl::StatusCode code = absl::StatusCode::kInternal;
   if (error == cudaErrorMemoryAllocation) code = absl::StatusCode::kResourceExhausted;
   if (error == cudaErrorHostMemoryAlreadyRegistered) code = absl::StatusCode::kAlreadyExists;
+  // The default stream gives this while a blocking stream is being captured, and is sound
+  // afterwards.
+  if (error == cudaErrorStreamCaptureImplicit) code = absl::StatusCode::kFailedPrecondition;
   return {code,
           absl::StrCat(call, ": ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")")};
 }
