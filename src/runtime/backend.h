@@ -63,6 +63,8 @@ struct DeviceInfo {
   std::string description;
   int cuda_ordinal = -1;
   int numa_node = -1;  // -1 if unknown
+  // False for the CPU, where staging would only copy the bytes twice.
+  bool has_copy_engine = false;
 };
 
 // The seam between the library and a device. Thread-safe. Calls that take a stream only queue.

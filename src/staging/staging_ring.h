@@ -3,35 +3,26 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "runtime/backend.h"
 
 namespace kvtier::internal {
 
-// One lane's device buffers. Each has a stream of its own and is touched on no other, so stream
-// order alone keeps a buffer from being refilled before it has been drained. Not thread-safe.
+// One lane's equal device buffers, which its staged steps take in turn.
 class StagingRing {
  public:
-  struct Stage {
-    std::byte* buffer = nullptr;
-    OwnedStream stream;
-  };
+  // `stages` buffers of at most `stage_bytes`.
+  static absl::StatusOr<StagingRing> Create(Backend& backend, int stages, int64_t stage_bytes);
 
-  // `stages` buffers that share at most `bytes`. `name` labels the streams in profilers.
-  static absl::StatusOr<StagingRing> Create(Backend& backend, int64_t bytes, int stages,
-                                            const std::string& name);
-
-  int size() const { return static_cast<int>(stages_.size()); }
+  int size() const { return size_; }
   int64_t stage_bytes() const { return stage_bytes_; }
-  const Stage& operator[](int i) const { return stages_[i]; }
+  std::byte* operator[](int stage) const { return memory_.get() + stage * stage_bytes_; }
 
  private:
   std::shared_ptr<std::byte> memory_;
+  int size_ = 0;
   int64_t stage_bytes_ = 0;
-  std::vector<Stage> stages_;
 };
 
 }  // namespace kvtier::internal

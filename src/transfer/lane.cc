@@ -22,6 +22,19 @@ const char* NameOf(Direction direction) {
   return direction == Direction::kLoad ? "kvtier load" : "kvtier backup";
 }
 
+absl::StatusOr<LaneStreams> CreateStreams(Backend& backend, Direction direction) {
+  // High priority, because the link idles while a kernel of ours waits behind the model's.
+  const auto create = [&](const char* job) {
+    return backend.CreateStream(StreamPriority::kHigh,
+                                absl::StrCat(NameOf(direction), " ", job).c_str());
+  };
+  LaneStreams streams;
+  KVTIER_ASSIGN_OR_RETURN(streams.link[0], create("link 0"));
+  KVTIER_ASSIGN_OR_RETURN(streams.link[1], create("link 1"));
+  KVTIER_ASSIGN_OR_RETURN(streams.staging, create("staging"));
+  return streams;
+}
+
 int64_t CountRuns(const std::vector<int32_t>& entries) {
   int64_t runs = entries.empty() ? 0 : 1;
   for (size_t i = 1; i < entries.size(); ++i) runs += entries[i] != entries[i - 1] + 1;
@@ -38,20 +51,25 @@ int64_t& BytesOn(CopyPath path, LaneStats& stats) {
 absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, const Topology& topology,
                                                    Completions& completions, Direction direction,
                                                    const TransferEngineOptions& options) {
-  KVTIER_ASSIGN_OR_RETURN(StagingRing ring, StagingRing::Create(backend, options.staging_bytes / 2,
-                                                                kStages, NameOf(direction)));
+  KVTIER_ASSIGN_OR_RETURN(LaneStreams streams, CreateStreams(backend, direction));
+  KVTIER_ASSIGN_OR_RETURN(
+      StagingRing ring,
+      StagingRing::Create(backend, direction == Direction::kLoad ? kLoadStages : kBackupStages,
+                          options.staging_bytes / (kLoadStages + kBackupStages)));
   KVTIER_ASSIGN_OR_RETURN(TableRing tables, TableRing::Create(backend, kTableBytes));
-  return std::unique_ptr<Lane>(
-      new Lane(backend, topology, completions, options, std::move(ring), std::move(tables)));
+  return std::unique_ptr<Lane>(new Lane(backend, topology, completions, options, std::move(streams),
+                                        std::move(ring), std::move(tables)));
 }
 
 Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
-           const TransferEngineOptions& options, StagingRing ring, TableRing tables)
+           const TransferEngineOptions& options, LaneStreams streams, StagingRing ring,
+           TableRing tables)
     : backend_(backend),
       topology_(topology),
       completions_(completions),
       path_(options.path),
       max_blocks_(options.max_kernel_blocks),
+      streams_(std::move(streams)),
       ring_(std::move(ring)),
       tables_(std::move(tables)) {}
 
@@ -75,7 +93,9 @@ absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
   progress.fault = completions_.WaitForRoom(request.direction);
   if (absl::Status status = QueueBatches(request, lists, progress); !status.ok()) {
     // There may be no event to hand to the caller, so the work that was queued ends here.
-    for (int i = 0; i < ring_.size(); ++i) backend_.Synchronize(ring_[i].stream).IgnoreError();
+    for (const Stream own : {streams_.link[0], streams_.link[1], streams_.staging}) {
+      backend_.Synchronize(own).IgnoreError();
+    }
     return status;
   }
 
@@ -117,8 +137,8 @@ absl::Status Lane::QueueBatches(const Request& request, const CheckedLists& list
 absl::Status Lane::QueueBatch(const Request& request, const CheckedLists& lists,
                               Progress& progress) {
   const Plan plan = MakePlan(topology_, request, lists, path_, ring_.stage_bytes());
-  const int stage = (last_stage_ + 1) % ring_.size();
-  const Stream stream = ring_[stage].stream;
+  const int link = 1 - last_link_;
+  const Stream stream = streams_.link[link];
   const int tokens_per_index = request.unit == IndexUnit::kPages ? topology_.page_size : 1;
   LaunchContext context{
       .fault = progress.fault,
@@ -133,19 +153,18 @@ absl::Status Lane::QueueBatch(const Request& request, const CheckedLists& lists,
   QueuedTransfer& queued = progress.queued;
   if (!queued.start) queued.start = start;
   queued.arrivals.clear();  // a layer has arrived only when its last batch has
-  StepQueuer queuer(backend_, ring_, request.direction, stage, std::move(start), context);
+  StepQueuer queuer(backend_, streams_, ring_, request.direction, link, std::move(start), context);
   for (const Step& step : plan.steps) {
-    const Step* next = &step == &plan.steps.back() ? nullptr : &step + 1;
-    KVTIER_RETURN_IF_ERROR(queuer.Queue(step, next));
+    KVTIER_RETURN_IF_ERROR(queuer.Queue(step));
     BytesOn(step.path, progress.moved) += step.bytes;
-    if (step.completes_layers != 0 && next != nullptr) {
+    if (step.completes_layers != 0 && &step != &plan.steps.back()) {
       KVTIER_ASSIGN_OR_RETURN(EventPtr arrived, queuer.Join(Timing::kUntimed));
       queued.arrivals.push_back({step.completes_layers, std::move(arrived)});
     }
   }
   KVTIER_ASSIGN_OR_RETURN(queued.end, queuer.Join(Timing::kTimed));
   last_end_ = queued.end;
-  last_stage_ = queuer.stage();
+  last_link_ = queuer.link();
   if (!plan.strips.empty()) tables_.KeepUntil(queued.end);
   return absl::OkStatus();
 }

@@ -38,7 +38,8 @@ class Lane {
   };
 
   Lane(Backend& backend, const Topology& topology, Completions& completions,
-       const TransferEngineOptions& options, StagingRing ring, TableRing tables);
+       const TransferEngineOptions& options, LaneStreams streams, StagingRing ring,
+       TableRing tables);
 
   absl::Status QueueBatches(const Request& request, const CheckedLists& lists, Progress& progress);
   absl::Status QueueBatch(const Request& request, const CheckedLists& lists, Progress& progress);
@@ -50,12 +51,13 @@ class Lane {
   Completions& completions_;
   const CopyPath path_;
   const int max_blocks_;
+  const LaneStreams streams_;
   const StagingRing ring_;
 
   std::mutex mutex_;
   TableRing tables_;
   std::vector<bool> seen_;
-  int last_stage_ = 0;
+  int last_link_ = 0;
   EventPtr last_end_;
 };
 

@@ -96,11 +96,15 @@ class Planner {
   std::optional<Route> direct_;
 };
 
-int64_t CountCommands(const Plan& plan) {
-  int64_t commands = 0;
-  for (const Step& step : plan.steps)
-    commands += std::ssize(step.copies) + std::ssize(step.launches);
-  return commands;
+// The link's two streams share the copies. Launches may all go to one stream.
+bool FitsTheDriversQueues(const Plan& plan) {
+  int64_t copies = 0;
+  int64_t launches = 0;
+  for (const Step& step : plan.steps) {
+    copies += std::ssize(step.copies);
+    launches += std::ssize(step.launches);
+  }
+  return std::max(launches, (copies + launches) / 2) <= kMaxStreamCommands;
 }
 
 }  // namespace
@@ -109,7 +113,7 @@ Plan MakePlan(const Topology& topology, const Request& request, const CheckedLis
               CopyPath path, int64_t stage_bytes) {
   if (path != CopyPath::kAuto || topology.has_copy_engine) {
     Plan plan = Planner(topology, request, lists, path, stage_bytes).Make();
-    if (path != CopyPath::kAuto || CountCommands(plan) <= kMaxCommands) return plan;
+    if (path != CopyPath::kAuto || FitsTheDriversQueues(plan)) return plan;
   }
   return Planner(topology, request, lists, CopyPath::kMapped, stage_bytes).Make();
 }

@@ -7,78 +7,112 @@
 #include "transfer/tuning.h"
 
 namespace kvtier::internal {
+namespace {
 
-StepQueuer::StepQueuer(Backend& backend, const StagingRing& ring, Direction direction, int stage,
-                       EventPtr start, const LaunchContext& context)
+int BlocksFor(const MoveArgs& args) {
+  if (args.staging != nullptr) return kStagedBlocks;
+  return args.fragment_bytes > kShortFragmentBytes ? kMappedBlocks : 2 * kMappedBlocks;
+}
+
+}  // namespace
+
+StepQueuer::StepQueuer(Backend& backend, const LaneStreams& streams, const StagingRing& ring,
+                       Direction direction, int link, EventPtr start, const LaunchContext& context)
     : backend_(backend),
+      streams_(streams),
       ring_(ring),
       load_(direction == Direction::kLoad),
       start_(std::move(start)),
       context_(context),
-      stage_(stage),
-      started_(ring.size()),
-      unjoined_(ring.size()) {
-  started_[stage] = true;
-}
+      link_(link),
+      drained_(ring.size()) {}
 
-absl::Status StepQueuer::Queue(const Step& step, const Step* next) {
-  const EventPtr turn = std::exchange(link_free_, nullptr);
-  if (turn) stage_ = (stage_ + 1) % ring_.size();
-  const bool staged = step.path == CopyPath::kStaged;
-
-  if (staged && !load_) {
-    // The gather runs ahead of its turn, so nothing else orders it behind the start.
-    if (!started_[stage_]) KVTIER_RETURN_IF_ERROR(backend_.Wait(stream(), start_));
-    KVTIER_RETURN_IF_ERROR(QueueLaunches(step));
-  }
-  started_[stage_] = true;
-  if (turn) KVTIER_RETURN_IF_ERROR(backend_.Wait(stream(), turn));
-  KVTIER_RETURN_IF_ERROR(step.path == CopyPath::kMapped ? QueueLaunches(step) : QueueCopies(step));
-  if (next != nullptr && (step.path != CopyPath::kMapped || next->path != CopyPath::kMapped)) {
-    KVTIER_ASSIGN_OR_RETURN(link_free_, backend_.Record(stream(), Timing::kUntimed));
-  }
-  unjoined_[stage_] = staged && load_;
-  return unjoined_[stage_] ? QueueLaunches(step) : absl::OkStatus();
+absl::Status StepQueuer::Queue(const Step& step) {
+  KVTIER_RETURN_IF_ERROR(TakeTurn(step.path));
+  if (step.path == CopyPath::kDirect) return QueueCopies(step, nullptr);
+  if (step.path == CopyPath::kMapped) return QueueLaunches(step, nullptr, link_stream());
+  const int stage = std::exchange(next_stage_, (next_stage_ + 1) % ring_.size());
+  return load_ ? QueueStagedLoad(step, ring_[stage], drained_[stage])
+               : QueueStagedBackup(step, ring_[stage], drained_[stage]);
 }
 
 absl::StatusOr<EventPtr> StepQueuer::Join(Timing timing) {
-  for (int other = 0; other < ring_.size(); ++other) {
-    if (other == stage_ || !unjoined_[other]) continue;
-    KVTIER_ASSIGN_OR_RETURN(const EventPtr scattered,
-                            backend_.Record(ring_[other].stream, Timing::kUntimed));
-    KVTIER_RETURN_IF_ERROR(backend_.Wait(stream(), scattered));
-    unjoined_[other] = false;
+  if (!last_scatter_) {
+    return timing == Timing::kUntimed ? LinkDone() : backend_.Record(link_stream(), timing);
   }
-  return backend_.Record(stream(), timing);
+  if (last_path_ != CopyPath::kStaged) {
+    KVTIER_ASSIGN_OR_RETURN(const EventPtr link_done, LinkDone());
+    KVTIER_RETURN_IF_ERROR(backend_.Wait(streams_.staging, link_done));
+  } else if (timing == Timing::kUntimed) {
+    return last_scatter_;
+  }
+  return backend_.Record(streams_.staging, timing);
 }
 
-absl::Status StepQueuer::QueueCopies(const Step& step) {
-  const uint64_t base =
-      step.path == CopyPath::kStaged ? reinterpret_cast<uint64_t>(ring_[stage_].buffer) : 0;
+absl::Status StepQueuer::TakeTurn(CopyPath path) {
+  const CopyPath last = std::exchange(last_path_, path);
+  if (last != CopyPath::kAuto && (last != CopyPath::kMapped || path != CopyPath::kMapped)) {
+    KVTIER_ASSIGN_OR_RETURN(const EventPtr turn, LinkDone());
+    link_ = 1 - link_;
+    KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), turn));
+  }
+  link_done_ = nullptr;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<EventPtr> StepQueuer::LinkDone() {
+  if (!link_done_) {
+    KVTIER_ASSIGN_OR_RETURN(link_done_, backend_.Record(link_stream(), Timing::kUntimed));
+  }
+  return link_done_;
+}
+
+absl::Status StepQueuer::QueueStagedLoad(const Step& step, std::byte* buffer, EventPtr& drained) {
+  if (drained) KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), drained));
+  KVTIER_RETURN_IF_ERROR(QueueCopies(step, buffer));
+  KVTIER_ASSIGN_OR_RETURN(const EventPtr filled, LinkDone());
+  KVTIER_RETURN_IF_ERROR(backend_.Wait(streams_.staging, filled));
+  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, streams_.staging));
+  KVTIER_ASSIGN_OR_RETURN(drained, backend_.Record(streams_.staging, Timing::kUntimed));
+  last_scatter_ = drained;
+  return absl::OkStatus();
+}
+
+absl::Status StepQueuer::QueueStagedBackup(const Step& step, std::byte* buffer, EventPtr& drained) {
+  KVTIER_RETURN_IF_ERROR(backend_.Wait(streams_.staging, drained ? drained : start_));
+  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, streams_.staging));
+  KVTIER_ASSIGN_OR_RETURN(const EventPtr filled,
+                          backend_.Record(streams_.staging, Timing::kUntimed));
+  KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), filled));
+  KVTIER_RETURN_IF_ERROR(QueueCopies(step, buffer));
+  KVTIER_ASSIGN_OR_RETURN(drained, LinkDone());
+  return absl::OkStatus();
+}
+
+absl::Status StepQueuer::QueueCopies(const Step& step, std::byte* buffer) {
   for (const DmaCopy& copy : step.copies) {
-    auto* device = reinterpret_cast<std::byte*>(base + copy.device);
+    auto* device = reinterpret_cast<std::byte*>(reinterpret_cast<uint64_t>(buffer) + copy.device);
     auto* host = reinterpret_cast<std::byte*>(copy.host);
     KVTIER_RETURN_IF_ERROR(backend_.Copy(
         load_
             ? StridedCopy{device, host, copy.width, copy.rows, copy.device_pitch, copy.host_pitch}
             : StridedCopy{host, device, copy.width, copy.rows, copy.host_pitch, copy.device_pitch},
-        stream()));
+        link_stream()));
   }
   return absl::OkStatus();
 }
 
-absl::Status StepQueuer::QueueLaunches(const Step& step) {
-  const bool staged = step.path == CopyPath::kStaged;
-  const int blocks = staged ? kStagedBlocks : kMappedBlocks;
+absl::Status StepQueuer::QueueLaunches(const Step& step, std::byte* buffer, Stream stream) {
   for (auto [first_strip, args] : step.launches) {
     args.strips = context_.strips + first_strip;
     args.device.entries = context_.device_entries;
     args.host.entries = context_.host_entries;
-    args.staging = staged ? ring_[stage_].buffer : nullptr;
+    args.staging = buffer;
     args.fault = context_.fault;
     args.fault_position_offset = context_.fault_position_offset;
-    args.max_blocks = context_.max_blocks > 0 ? std::min(blocks, context_.max_blocks) : blocks;
-    KVTIER_RETURN_IF_ERROR(backend_.Move(args, stream()));
+    args.max_blocks = BlocksFor(args);
+    if (context_.max_blocks > 0) args.max_blocks = std::min(args.max_blocks, context_.max_blocks);
+    KVTIER_RETURN_IF_ERROR(backend_.Move(args, stream));
   }
   return absl::OkStatus();
 }

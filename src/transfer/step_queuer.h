@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -8,6 +9,14 @@
 #include "transfer/plan.h"
 
 namespace kvtier::internal {
+
+struct LaneStreams {
+  // For all that crosses the link.
+  std::array<OwnedStream, 2> link;
+  // For gathers and scatters. They wait for the model's running kernel, and must not hold up the
+  // link meanwhile.
+  OwnedStream staging;
+};
 
 // What a plan's launches lack.
 struct LaunchContext {
@@ -19,41 +28,49 @@ struct LaunchContext {
   int max_blocks = 0;  // the caller's cap, or 0
 };
 
-// Queues one plan's steps on a ring's streams.
+// Queues one plan's steps on a lane's streams.
 //
-// Steps that use the copy engine take the streams in turn, each behind the copies of the one
-// before. The link then serves one step at a time, a gather or scatter overlaps its neighbours'
-// copies, and the model's own small copies get in between. On one stream they would wait for the
-// whole queue.
+// Steps that use the copy engine take the two link streams in turn, each behind the copies of the
+// one before. The link then serves one step at a time, and the model's own small copies get in
+// between. On one stream they would wait for the whole queue.
 class StepQueuer {
  public:
-  // `start` was recorded on the stream of `stage`, and all steps run behind it.
-  StepQueuer(Backend& backend, const StagingRing& ring, Direction direction, int stage,
-             EventPtr start, const LaunchContext& context);
+  // `start` was recorded on `streams.link[link]`, behind every earlier use of `ring`. All steps run
+  // behind it.
+  StepQueuer(Backend& backend, const LaneStreams& streams, const StagingRing& ring,
+             Direction direction, int link, EventPtr start, const LaunchContext& context);
 
-  // `next` is the step that will follow, if any.
-  absl::Status Queue(const Step& step, const Step* next);
-  // The point behind all steps so far. It is on the stream of stage().
+  absl::Status Queue(const Step& step);
+  // The point behind all steps so far.
   absl::StatusOr<EventPtr> Join(Timing timing);
 
-  int stage() const { return stage_; }
+  // The link stream that the last step took.
+  int link() const { return link_; }
 
  private:
-  Stream stream() const { return ring_[stage_].stream; }
-  absl::Status QueueCopies(const Step& step);
-  absl::Status QueueLaunches(const Step& step);
+  Stream link_stream() const { return streams_.link[link_]; }
+  absl::Status TakeTurn(CopyPath path);
+  // The point behind all that the link has been given.
+  absl::StatusOr<EventPtr> LinkDone();
+  absl::Status QueueStagedLoad(const Step& step, std::byte* buffer, EventPtr& drained);
+  absl::Status QueueStagedBackup(const Step& step, std::byte* buffer, EventPtr& drained);
+  // `buffer` is null for a step that is not staged.
+  absl::Status QueueCopies(const Step& step, std::byte* buffer);
+  absl::Status QueueLaunches(const Step& step, std::byte* buffer, Stream stream);
 
   Backend& backend_;
+  const LaneStreams& streams_;
   const StagingRing& ring_;
   const bool load_;
   const EventPtr start_;
   const LaunchContext context_;
-  int stage_;
-  // Set when the next step changes streams: the link is free for it from here.
-  EventPtr link_free_;
-  std::vector<bool> started_;
-  // The stages with a scatter that no later step is ordered behind.
-  std::vector<bool> unjoined_;
+  int link_;
+  CopyPath last_path_ = CopyPath::kAuto;  // until the first step
+  EventPtr link_done_;                    // if it has been recorded since the last step
+  EventPtr last_scatter_;
+  // For each buffer that has been used, the point from which it may be filled again.
+  std::vector<EventPtr> drained_;
+  int next_stage_ = 0;
 };
 
 }  // namespace kvtier::internal

@@ -53,7 +53,7 @@ absl::StatusOr<Topology> Topology::Of(const DevicePool& device_pool, const HostP
       .page_size = geometry.page_size(),
       .device = ShapeOf(device_pool),
       .host = ShapeOf(host_pool),
-      .has_copy_engine = device_pool.device().is_cuda(),
+      .has_copy_engine = device_state.backend().info().has_copy_engine,
       .device_is_one_allocation = device_state.backend().IsOneAllocation(ExtentOf(device_state))};
 
   const bool moves_by_token = !topology.device.contiguous_pages || !topology.host.contiguous_pages;

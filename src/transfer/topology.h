@@ -36,7 +36,6 @@ struct Topology {
   int64_t largest_plane_page_bytes = 0;
   PoolShape device;
   PoolShape host;
-  // False for the CPU, where a copy engine would only copy the bytes twice.
   bool has_copy_engine = false;
   // Otherwise no copy may span two planes of the device pool.
   bool device_is_one_allocation = false;

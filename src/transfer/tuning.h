@@ -8,11 +8,15 @@
 // gives 55.5 GB/s to one plain copy.
 namespace kvtier::internal {
 
-// A lane's buffers and streams. Two allow the largest steps within the staging budget.
-inline constexpr int64_t kStages = 2;
+// The lanes' staging buffers, which are all of one size. A scatter cannot start while a GEMM fills
+// the card, so the link idles once the load's buffers are full. On an H100, with GEMMs as long as
+// the load of a 32 MiB layer, the two together took 1.56, 1.39, 1.30 and 1.22 of either alone when
+// the buffers held 16, 21, 24 and 26 MiB of it. Three default buffers hold it all.
+inline constexpr int kLoadStages = 3;
+inline constexpr int kBackupStages = 2;
 
 // The model's own copy waits for one step: 73 us at 4 MiB (51.7 GB/s), 250 us at 16 MiB (54.3
-// GB/s). The default staging buffer has this size too.
+// GB/s).
 inline constexpr int64_t kDirectStepBytes = 14 * kMiB;
 
 // Keeps a launch's byte count within 32 bits. A kernel does not hold up the copy engine.
@@ -38,14 +42,20 @@ inline constexpr int64_t kMinGroupBytes = 4 * kMiB;
 // nothing, so an eighth costs a prefill 12%, still less than the mapped kernel's 33%.
 inline constexpr int64_t kMaxGroupShare = 8;
 
-// Queueing blocks after about 1,000 pending launches and copies on a stream, and a lane has two. A
-// plan with more goes through the mapped kernel, which needs few.
-inline constexpr int64_t kMaxCommands = 1500;
+// Queueing blocks after about 1,000 pending launches and copies on a stream. A plan that would put
+// more than this on one goes through the mapped kernel, which needs few.
+inline constexpr int64_t kMaxStreamCommands = 750;
 
 // The mapped kernel tops out at 51 to 52 GB/s with 2 to 4 blocks.
-inline constexpr int64_t kMappedBlocks = 4;
+inline constexpr int kMappedBlocks = 4;
 
-// A gather or scatter only has to end within the next step's copy.
-inline constexpr int64_t kStagedBlocks = 32;
+// Fragments up to this long fill at most half of the kernel's tile, and get twice the blocks to
+// keep as many bytes in flight. With 4 blocks, shuffled rows of 256 bytes gave 0.80 of an H100's
+// link, and rows of 2 KiB 0.98.
+inline constexpr int64_t kShortFragmentBytes = 256;
+
+// A gather or scatter only has to end within the next step's copy. On an H100, 8, 32 and 132 blocks
+// overlapped a prefill alike.
+inline constexpr int kStagedBlocks = 32;
 
 }  // namespace kvtier::internal

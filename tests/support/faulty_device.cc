@@ -39,15 +39,17 @@ struct WrappedEvent final : internal::EventState {
 
 class InterceptingBackend final : public Backend {
  public:
-  explicit InterceptingBackend(std::shared_ptr<Backend> inner) : inner_(std::move(inner)) {}
+  explicit InterceptingBackend(std::shared_ptr<Backend> inner)
+      : inner_(std::move(inner)), info_(inner_->info()) {}
 
   Backend& inner() { return *inner_; }
+  void ClaimCopyEngine() { info_.has_copy_engine = true; }
   void SetHook(FaultyDevice::Hook hook) {
     std::lock_guard lock(mutex_);
     std::swap(hook_, hook);
   }
 
-  const internal::DeviceInfo& info() const override { return inner_->info(); }
+  const internal::DeviceInfo& info() const override { return info_; }
   absl::StatusOr<std::shared_ptr<std::byte>> Allocate(internal::MemoryKind kind,
                                                       int64_t bytes) override {
     KVTIER_RETURN_IF_ERROR(Intercept({Call::kAllocate, {}, bytes}));
@@ -122,6 +124,7 @@ class InterceptingBackend final : public Backend {
   }
 
   const std::shared_ptr<Backend> inner_;
+  internal::DeviceInfo info_;
   std::mutex mutex_;
   FaultyDevice::Hook hook_;
 };
@@ -129,6 +132,8 @@ class InterceptingBackend final : public Backend {
 FaultyDevice::FaultyDevice(const Device& wrapped)
     : backend_(std::make_shared<InterceptingBackend>(Access::Impl(wrapped))),
       device_(Access::Make<Device>(backend_)) {}
+
+void FaultyDevice::PlanAsForAGpu() const { backend_->ClaimCopyEngine(); }
 
 void FaultyDevice::SetHook(Hook hook) const { backend_->SetHook(std::move(hook)); }
 

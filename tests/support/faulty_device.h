@@ -42,6 +42,8 @@ class FaultyDevice {
 
   const Device& device() const { return device_; }
 
+  // Makes the engines created from now on choose among all paths, even on the CPU. Not thread-safe.
+  void PlanAsForAGpu() const;
   // Replaces the hook. An empty one lets everything through.
   void SetHook(Hook hook) const;
   // Sets a hook that lets `calls` calls through, fails one with InjectedError, and no more.

@@ -1,8 +1,10 @@
 // What a transfer waits for, and what it does not.
 
+#include <algorithm>
 #include <memory>
 #include <numeric>
 
+#include "absl/strings/str_cat.h"
 #include "support/faulty_device.h"
 #include "support/hold.h"
 #include "transfer/rig.h"
@@ -135,6 +137,66 @@ TEST_P(Order, TheFirstLayerCanBeUsedWhileTheLastIsHeld) {
     hold.reset();
     EXPECT_TRUE(rig.Matches());
   }
+}
+
+TEST_P(Order, TheLinkFillsThreeBuffersWhileTheFirstScatterWaits) {
+  const FaultyDevice faulty(device());
+  Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(1, 64), 16, SmallRing(CopyPath::kStaged));
+  std::optional<Hold> hold;
+  Stream last_copy;
+  std::vector<Event> filled;
+  faulty.SetHook([&](const CallInfo& call) {
+    if (call.call == Call::kCopy) last_copy = call.stream;
+    if (call.call == Call::kMove) {
+      filled.push_back(Must(device().Record(last_copy)));
+      if (!hold) hold.emplace(device(), call.stream);
+    }
+    return absl::OkStatus();
+  });
+  rig.Load(Sequence(0, 16), Sequence(15, 16, -1));
+  faulty.SetHook(nullptr);
+  EXPECT_OK(filled.at(2).Await(absl::Seconds(5)));
+  EXPECT_TRUE(
+      Fails(filled.at(3).Await(absl::Milliseconds(5)), absl::StatusCode::kDeadlineExceeded));
+  hold.reset();
+  EXPECT_TRUE(rig.Matches());
+}
+
+TEST_P(Order, ALayerWaitsForEveryStepOfAPlanThatMixesPaths) {
+  constexpr int kLayers = 17;
+  constexpr int64_t kPages = 272;
+  const FaultyDevice faulty(device());
+  faulty.PlanAsForAGpu();
+  // One layer of a page is too short for DMA and two are not, so the first two layers and the last
+  // go through the mapped kernel, and seven pairs between them are staged.
+  Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(kLayers, 128), kPages);
+  const Indices host = Sequence(0, kPages);
+  const int64_t plane_bytes = rig.device_pool.bytes() / (2 * kLayers);
+  int64_t rotation = 0;
+  for (const auto& [held_launch, layer] : {std::pair{1, 1}, {2, 3}, {8, 15}, {8, 16}, {9, 16}}) {
+    SCOPED_TRACE(absl::StrCat("launch ", held_launch, ", layer ", layer));
+    Indices pages = Sequence(kPages - 1, kPages, -1);
+    std::rotate(pages.begin(), pages.begin() + ++rotation, pages.end());
+    std::optional<Hold> hold;
+    int launches = 0;
+    faulty.SetHook([&, held = held_launch](const CallInfo& call) {
+      if (call.call == Call::kMove && launches++ == held) hold.emplace(device(), call.stream);
+      return absl::OkStatus();
+    });
+    const Transfer load = rig.Load(host, pages);
+    faulty.SetHook(nullptr);
+    ASSERT_EQ(launches, 10);
+    ASSERT_OK(load.WaitLayer(layer, stream()));
+    const Event arrived = Must(device().Record(stream()));
+    EXPECT_TRUE(Fails(arrived.Await(absl::Milliseconds(100)), absl::StatusCode::kDeadlineExceeded));
+    hold.reset();
+    EXPECT_TRUE(SameBytes(
+        Download(device(), rig.device_pool.planes()[2 * layer].base, plane_bytes, stream()),
+        rig.device.Plane(2 * layer)));
+    ASSERT_OK(load.Await());
+  }
+  EXPECT_TRUE(rig.Matches());
+  EXPECT_EQ(rig.engine.stats().load.mapped_bytes, 5 * 6 * plane_bytes);
 }
 
 TEST_P(Order, TablesAreNotOverwrittenWhileATransferStillNeedsThem) {

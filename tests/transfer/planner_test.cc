@@ -14,7 +14,8 @@ namespace {
 using internal::Plan;
 using internal::Step;
 
-constexpr int64_t kStageBytes = 14 * kMiB;
+const int64_t kStageBytes =
+    TransferEngineOptions().staging_bytes / (internal::kLoadStages + internal::kBackupStages);
 constexpr int64_t kPoolPages = 16384;
 
 // Owned pools with page_major host pages of 16 tokens. No memory stands behind the addresses.
@@ -107,7 +108,7 @@ TEST(Planner, AHugeTransferStaysWithinTheDriversQueue) {
        PlanLoad(GpuTopology(32, 2048), Sequence(0, 8192), Shuffled(8192, 1)).steps) {
     commands += std::ssize(step.copies) + std::ssize(step.launches);
   }
-  EXPECT_LE(commands, internal::kMaxCommands);
+  EXPECT_LE(commands, 2 * internal::kMaxStreamCommands);
 }
 
 }  // namespace

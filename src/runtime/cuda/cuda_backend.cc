@@ -313,8 +313,8 @@ absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
     KVTIER_RETURN_IF_ERROR(CudaStatus(load(), "loading the kernels"));
   }
   backend = std::make_shared<CudaBackend>(
-      context,
-      DeviceInfo{absl::StrCat("cuda:", ordinal), properties.name, ordinal, NumaNodeOf(properties)});
+      context, DeviceInfo{absl::StrCat("cuda:", ordinal), properties.name, ordinal,
+                          NumaNodeOf(properties), /*has_copy_engine=*/true});
   return backend;
 }
 
