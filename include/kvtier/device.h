@@ -19,7 +19,8 @@ class EventState;
 }  // namespace internal
 
 // A queue of work on a device, not owned. On CUDA the handle is a cudaStream_t, and any of the
-// engine's streams will do. `Stream()` is the device's default stream.
+// engine's streams in the device's primary context will do. `Stream()` is the device's default
+// stream: on CUDA the legacy one, however the engine is compiled.
 class Stream {
  public:
   Stream() = default;
@@ -113,11 +114,12 @@ class Device {
   // The same in host memory, which copies and kernels reach at the same address.
   absl::StatusOr<Buffer> AllocatePinned(int64_t bytes) const;
 
-  // Queues a copy between any two kinds of memory. Both must stay valid until it has run.
+  // Queues a copy between any two kinds of memory. Both must stay valid until it has run. On CUDA
+  // it may block if one of them is host memory that is not pinned.
   absl::Status Copy(void* destination, const void* source, int64_t bytes, Stream stream) const;
   // Queues `work`, which runs on another thread and holds up `stream` meanwhile. It must not
-  // throw, call CUDA or this library, or own one of its handles. After a device error it never
-  // runs.
+  // throw, call CUDA or this library, own one of its handles, or wait for other queued work: CUDA
+  // may run all such functions on one thread. After a device error it never runs.
   absl::Status Enqueue(Stream stream, std::function<void()> work) const;
   // The point behind what `stream` holds now.
   absl::StatusOr<Event> Record(Stream stream) const;

@@ -26,7 +26,8 @@ struct StepItem {
 
 // One forward pass over a batch, from KvCache::Prepare to Commit. Dropping it before Commit
 // abandons it: its sequences keep their former length, and its pages are reused behind what
-// Prepare's stream then holds. That stream must exist until the step ends. If it is being captured,
+// Prepare's stream then holds. That stream must exist until the step ends, and if it is
+// cudaStreamPerThread the step must end on the same thread. If it is being captured,
 // the step stays open until the next Prepare on it after the capture.
 //
 // It keeps its sequences' pages until it ends; after that its calls answer FailedPrecondition.

@@ -203,6 +203,12 @@ TEST(ReplayOfRealTraffic, MatchesTheSimulatorUnderLru) {
   EXPECT_EQ(run["dropped_backups"], 0);
 }
 
+TEST(QuickStart, FindsItsFirstPromptAgain) {
+  const Outcome outcome = RunProgram("kvtier-quick-start", "");
+  EXPECT_EQ(outcome.exit_status, 0) << outcome.err;
+  EXPECT_EQ(outcome.out, "0 cached tokens\n0 cached tokens\n112 cached tokens\n");
+}
+
 TEST(EngineLoop, FindsChatsOnTheDeviceAndOnTheHost) {
   const Outcome outcome = RunProgram("kvtier-engine-loop", "");
   EXPECT_EQ(outcome.exit_status, 0) << outcome.err;
