@@ -19,9 +19,9 @@ from support import held_stream, make_rig, planes, run_python, same_bits
 RIG = """
 import os, sys, threading, time, kvtier
 from kvtier._core import Stream
-pool = kvtier.DevicePool(kvtier.KvGeometry.mla(layers=1), device="cpu", pages=4)
+pool = kvtier.DevicePool(kvtier.KvGeometry.mla(layers=1), device=sys.argv[1], pages=4)
 engine = kvtier.TransferEngine(pool, kvtier.HostPool(pool, pages=4))
-stream = Stream("cpu")
+stream = Stream(sys.argv[1])
 """
 
 
@@ -116,17 +116,17 @@ def test_an_exit_that_is_asked_for_during_logging_is_not_lost(tmp_path, monkeypa
         time.sleep(0.01)
 
 
-def test_it_works_without_torch_and_exits_with_work_in_flight():
+def test_it_works_without_torch_and_exits_with_work_in_flight(device):
     program = """
 stream._sleep(100)
 engine.backup([0], [1], stream=stream)
 print("torch" in sys.modules)
 """
-    assert run_python("-c", RIG + program) == "False\n"
+    assert run_python("-c", RIG + program, device) == "False\n"
 
 
 @pytest.mark.parametrize("call", ["engine.backup([0], [1]).synchronize()", "engine.stats()"])
-def test_it_exits_while_a_daemon_thread_is_inside_it(call):
+def test_it_exits_while_a_daemon_thread_is_inside_it(device, call):
     program = f"""
 def work():
     while True:
@@ -140,13 +140,13 @@ for _ in range(4):
 time.sleep(0.05)
 print("exiting")
 """
-    assert run_python("-c", RIG + program) == "exiting\n"
+    assert run_python("-c", RIG + program, device) == "exiting\n"
 
 
-def test_a_forked_process_is_refused_and_exits_without_harm(tmp_path):
+def test_a_forked_process_is_refused_and_exits_without_harm(device, tmp_path):
     program = """
 import signal
-store = kvtier.open_disk_store(sys.argv[1], bytes=8 << 20)
+store = kvtier.open_disk_store(sys.argv[2], bytes=8 << 20)
 store.put(["key"], [b"page"])
 stream._sleep(200)
 transfer = engine.backup([0], [1], stream=stream)
@@ -162,5 +162,5 @@ if os.fork() == 0:
     sys.exit()
 print(os.wait()[1], transfer.synchronize(), store.contains(["key"]))
 """
-    output = run_python("-c", RIG + program, tmp_path)
+    output = run_python("-c", RIG + program, device, tmp_path)
     assert output.splitlines() == ["True", "True", "True", "[0]", "0 None [True]"]
