@@ -1,0 +1,101 @@
+"""Options, and versions of vLLM that the adapter does not know."""
+
+import abc
+import importlib
+import sys
+
+import pytest
+import vllm
+from stand_in_model import BLOCK_BYTES
+from vllm.v1.kv_offload import base
+
+import kvtier
+
+
+@pytest.mark.parametrize(
+    ("options", "chunks"),
+    [
+        ({"cpu_bytes_to_use": 41 * BLOCK_BYTES - 1}, 40),
+        ({"cpu_bytes_to_use": 40.0 * BLOCK_BYTES, "ranks": 2}, 20),
+        ({"cpu_bytes_to_use": str(40 * BLOCK_BYTES), "blocks_per_chunk": 3}, 13),
+        ({"cpu_blocks_to_use": 40, "ranks": 2, "blocks_per_chunk": 4}, 10),
+    ],
+)
+def test_size(start, options, chunks):
+    engine = start(**options)
+    engine.check_nothing_leaked()
+    assert engine.chunks("free") == chunks
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cpu_blocks_to_use": None}, "exactly one of"),
+        ({"cpu_blocks_to_use": 9, "cpu_bytes_to_use": 1 << 20}, "exactly one of"),
+        ({"cpu_bytes_to_use": "8GB"}, "cpu_bytes_to_use is '8GB'; it must be a whole number"),
+        ({"cpu_blocks_to_use": 2.5}, "cpu_blocks_to_use is 2.5; it must be a whole number"),
+        ({"cpu_blocks_to_use": -1}, "cpu_blocks_to_use is -1; it must be at least 1"),
+        ({"cpu_bytes_to_use": 64}, f"cpu_bytes_to_use is 64; it must be at least {BLOCK_BYTES}"),
+        ({"cpu_bytes_to_use": 1 << 20, "stages": [[0], [1, 2]]}, "set cpu_blocks_to_use instead"),
+        ({"eviction_policy": "arc"}, "eviction_policy is 'arc'"),
+        ({"store_threshold": 2}, "store_threshold is set; kvtier does not support it"),
+    ],
+)
+def test_bad_options_are_refused(start, options, message):
+    with pytest.raises(kvtier.InvalidArgumentError, match=message):
+        start(**options)
+
+
+def test_more_memory_than_the_machine_has_is_refused(start):
+    with pytest.raises(kvtier.ResourceExhaustedError, match="2 host pools of"):
+        start(ranks=2, cpu_blocks_to_use=2**31 - 1)
+
+
+@pytest.fixture
+def import_anew(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("kvtier.engines.")]:
+        monkeypatch.delitem(sys.modules, name)
+    yield lambda: importlib.import_module("kvtier.engines.vllm")
+    for name in [name for name in sys.modules if name.startswith("kvtier.engines.")]:
+        del sys.modules[name]
+
+
+def test_the_installed_vllm_is_a_tested_one(import_anew, caplog):
+    assert vllm.__version__ in import_anew().TESTED_VERSIONS
+    assert "was tested with" not in caplog.text
+
+
+def test_an_untested_version_with_the_same_interface_is_a_warning(import_anew, monkeypatch, caplog):
+    monkeypatch.setattr(vllm, "__version__", "9.0.0")
+    import_anew()
+    assert "and this is 9.0.0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.delattr(base, "DevicePointers"), "DevicePointers cannot be imported"),
+        (lambda m: m.delattr(base.OffloadingManager, "on_reset_flushed"), "no on_reset_flushed"),
+        (lambda m: m.setattr(base, "TransferResult", object), "TransferResult has no job_id"),
+        (
+            lambda m: m.setattr(base.OffloadingWorker, "submit_store", lambda self, job, spec: 0),
+            r"OffloadingWorker.submit_store takes \(self, job, spec\)",
+        ),
+        (
+            lambda m: m.setattr(base, "OffloadingSpec", with_new_method(base.OffloadingSpec)),
+            "a new abstract method, resize",
+        ),
+    ],
+)
+def test_a_changed_interface_is_refused(import_anew, monkeypatch, change, message):
+    change(monkeypatch)
+    with pytest.raises(ImportError, match=f"does not recognise.*{message}.*tested with vLLM"):
+        import_anew()
+
+
+def with_new_method(parent):
+    class Changed(parent):
+        @abc.abstractmethod
+        def resize(self): ...
+
+    return Changed
