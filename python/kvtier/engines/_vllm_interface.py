@@ -19,7 +19,7 @@ _MEMBERS = {
     "LookupResult": "HIT HIT_PENDING MISS",
     "Medium": "CPU",
     "OffloadPolicy": "REQUEST_LEVEL",
-    "OffloadingConfig": "groups worker_kv_bytes_per_block parallel",
+    "OffloadingConfig": "groups kv_cache_layout parallel worker_kv_bytes_per_block",
     "OffloadingCounterMetadata": "",
     "OffloadingEvent": "metadata_only removal_expected req_context",
     "OffloadingGaugeMetadata": "labelnames",

@@ -45,8 +45,10 @@ class KvtierSpec(base.OffloadingSpec):
         )
 
     def get_worker(self, kv_caches: Any) -> Any:
+        tensors = [entry.tensor for entry in kv_caches.tensors]
+        _check_all_layers_are_listed(self.config, tensors)
         copier = BlockCopier(
-            [entry.tensor for entry in kv_caches.tensors],
+            tensors,
             [[ref.tensor_idx for ref in refs] for refs in kv_caches.group_data_refs],
             chunks=self._chunks,
             blocks_per_chunk=self.blocks_per_chunk,
@@ -86,6 +88,20 @@ class _Worker(base.OffloadingWorker):
 
     def shutdown(self) -> None:
         self._copier.close()
+
+
+def _check_all_layers_are_listed(config: Any, tensors: list[Any]) -> None:
+    """vLLM takes a layer with padding between its blocks for all layers packed into each block."""
+    if (
+        (config.kv_cache_layout or "").startswith("L")
+        and any(len(group.layer_names) > 1 for group in config.groups)
+        and len(tensors) == 1
+        and tensors[0].shape[1] < config.worker_kv_bytes_per_block
+    ):
+        raise kvtier.FailedPreconditionError(
+            f"in the layout {config.kv_cache_layout}, vLLM would offload only one of this model's "
+            "layers; set VLLM_KV_CACHE_LAYOUT=BLHNC"
+        )
 
 
 def _read_count(options: Mapping[str, Any], name: str) -> int:

@@ -52,6 +52,7 @@ MODELS = {
     "narrow values": [attention(head_size_v=4)] * 2,
     "mla": [latent()] * 3,
     "padded mla": [latent(head_size=82, dtype=torch.uint8, alignment=576)] * 2,
+    "aligned blocks": [latent(block_stride_alignment=1024)] * 3,
     "mla with indexer": [latent(), latent(head_size=33, dtype=torch.uint8)] * 2,
     "sliding window": [attention(), attention(WINDOW), attention(WINDOW)] * 2,
     "recurrent": [attention(), recurrent()] * 2,

@@ -12,10 +12,14 @@ HOST_ONLY = {"enable_prefix_caching": False}
 
 
 @pytest.mark.parametrize("policy", ["learned", "lru"])
-def test_a_prompt_is_evicted_from_its_end(start, policy):
+def test_a_prompt_is_evicted_from_its_end(link, start, policy):
     engine = start(cpu_blocks_to_use=20, eviction_policy=policy, cache=HOST_ONLY)
-    engine.run(prompt(1, 250))  # 15 blocks, stored over three steps
-    engine.run(prompt(2, 170))  # 10 blocks
+    # 15 blocks, stored over three steps. It is still running, so the policy has not ranked them.
+    running = engine.add(prompt(1, 250), new_tokens=60)
+    engine.step_until(lambda: engine.chunks("cached") == 15)
+    engine.step_until(engine.add(prompt(2, 170)).is_finished)  # 10 blocks
+    assert not running.is_finished()
+    engine.drain()
     assert engine.run(prompt(1, 250)) == 10 * 16
 
 

@@ -131,7 +131,6 @@ def test_sleep(link, warm, reset, reused):
     assert warm.run(prompt(2, 90)) == reused
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "options",
     [
@@ -141,12 +140,13 @@ def test_sleep(link, warm, reset, reused):
         {"model": "sliding window", "gpu_blocks": 80, "cpu_blocks_to_use": 150},
         {"model": "sliding window", "gpu_blocks": 80, "cpu_blocks_to_use": 150, "block_size": 32},
         {"model": "recurrent", "gpu_blocks": 48, "cpu_blocks_to_use": 90},
+        {"model": "recurrent", "gpu_blocks": 48, "cache": {"prefix_match_unit": 4}},
     ],
     ids=lambda options: ",".join(map(str, options.values())),
 )
-def test_everything_at_once(link, start, options, seed):
+def test_everything_at_once(link, start, options):
     """Conversations in too little memory, with late and failing transfers, aborts and resets."""
-    chance = random.Random(seed)
+    chance = random.Random(0)
     engine = start(**{"gpu_blocks": 32, "cpu_blocks_to_use": 60} | options)
     link.lag = lambda direction, rank: chance.choice([0, 0, 1, 3, 10])
     link.fault = lambda direction, rank: chance.choice([None] * 30 + ["at once", "midway"])

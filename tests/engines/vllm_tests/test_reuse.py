@@ -3,7 +3,11 @@
 import pytest
 from stand_in_engine import check_reply, prompt
 from stand_in_model import BLOCK_BYTES
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.kv_cache_layout import KVCacheLayout
+
+import kvtier
 
 
 def check_round_trip(engine, reused=144):
@@ -36,12 +40,24 @@ def test_the_hybrid_models_have_several_groups(start):
     assert len(start("recurrent").workers[0].groups) == 2
 
 
+def test_a_recurrent_state_inside_a_block(start):
+    check_round_trip(start("recurrent", cache={"prefix_match_unit": 4}), reused=148)
+
+
+def test_padding_between_blocks_needs_blocks_outermost(start):
+    with pytest.raises(kvtier.FailedPreconditionError, match="only one of this model's layers"):
+        start("aligned blocks", layout="LBHNC")
+    check_round_trip(start("aligned blocks", layout="BLHNC"))
+
+
 def test_blocks_split_for_the_kernel(start):
     check_round_trip(start(kernel_block=8))
 
 
 def test_short_block_hashes(start):
-    check_round_trip(start(cache={"prefix_caching_hash_algo": "xxhash"}))
+    engine = start()
+    engine.core.request_block_hasher = get_request_block_hasher(16, lambda x: sha256(x)[:16])
+    check_round_trip(engine)
 
 
 def test_without_the_gpu_prefix_cache(start):
