@@ -36,6 +36,9 @@ def register() -> None:
         _register_hooks()
     except (AttributeError, ImportError, TypeError) as cause:
         raise SystemExit(_unrecognised(cause)) from cause
+    if (version := metadata.version("sglang")) not in TESTED_VERSIONS:
+        tested = ", ".join(TESTED_VERSIONS)
+        _LOGGER.warning("kvtier was tested with SGLang %s, and this is %s", tested, version)
 
 
 def _register_hooks() -> None:
@@ -81,14 +84,8 @@ def _construct(original: Callable[..., None], pool: Any, *args: Any, **kwargs: A
     except (AttributeError, ImportError) as cause:
         raise kvtier.FailedPreconditionError(_unrecognised(cause)) from cause
     setattr(pool, _COPIER, copier)
-    _LOGGER.info(
-        "kvtier moves the KV of %s (%s, %d layers); SGLang is %s, and it was tested with %s",
-        type(pool).__name__,
-        pool.layout,
-        pool.layer_num,
-        metadata.version("sglang"),
-        ", ".join(TESTED_VERSIONS),
-    )
+    name = type(pool).__name__
+    _LOGGER.info("kvtier moves the KV of %s (%s, %d layers)", name, pool.layout, pool.layer_num)
 
 
 def _buffers(pool: Any) -> tuple[list[Any], list[Any]]:

@@ -8,7 +8,7 @@ from sglang.srt import plugins
 from sglang.srt.mem_cache.pool_host import mha, mla
 from sglang.srt.plugins.hook_registry import HookRegistry
 
-from kvtier.engines.sglang_plugin import TESTED_VERSIONS
+from kvtier.engines import sglang_plugin
 
 
 @pytest.fixture
@@ -29,7 +29,13 @@ def load_again(monkeypatch):
 
 
 def test_the_plugin_names_this_version():
-    assert version("sglang") in TESTED_VERSIONS
+    assert version("sglang") in sglang_plugin.TESTED_VERSIONS
+
+
+def test_another_version_starts_with_a_warning(load_again, monkeypatch, caplog):
+    monkeypatch.setattr(sglang_plugin, "TESTED_VERSIONS", ("0.1",))
+    assert load_again()
+    assert f"kvtier was tested with SGLang 0.1, and this is {version('sglang')}" in caplog.messages
 
 
 def test_every_hook_is_applied(load_again):
