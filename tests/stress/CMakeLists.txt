@@ -5,7 +5,8 @@ target_precompile_headers(kvtier_stress REUSE_FROM kvtier_test_support)
 add_executable(kvtier-stress main.cc)
 target_link_libraries(kvtier-stress PRIVATE kvtier_stress kvtier_cache_users kvtier_test_support)
 add_dependencies(kvtier-tests kvtier-stress)
-add_test(NAME stress COMMAND kvtier-stress --time=2s)
+# The fewest rounds that it runs take a few seconds.
+add_test(NAME stress COMMAND kvtier-stress --time=0s)
 set_tests_properties(stress PROPERTIES TIMEOUT 900)
 
 kvtier_add_test(stress-checks checks_test.cc)

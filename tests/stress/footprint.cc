@@ -43,8 +43,9 @@ struct Gauge {
   int64_t slack;
 };
 
-// The slack covers the stores' idle connections and queues, and the freed memory that a sanitizer
-// keeps back.
+// The slack covers the stores' idle connections and queues, the freed memory that a sanitizer keeps
+// back, and what is bounded but takes hundreds of rounds to fill: the lanes' table rings with their
+// events, and the learnt policy's history.
 const std::array<Gauge, 3> kGauges = {{{"KiB of heap", HeapKiB, 1024},
                                        {"MiB resident", ResidentMiB, IsSanitized() ? 384 : 64},
                                        {"descriptors", Descriptors, 32}}};
