@@ -24,6 +24,7 @@ DiskCatalog::DiskCatalog(StoreDirectory directory, int64_t bytes)
     : budget_(bytes - StoreDirectory::kOverheadBytes), directory_(std::move(directory)) {}
 
 DiskCatalog::~DiskCatalog() {
+  if (directory_.is_inherited()) return;  // The cells may since hold other pages.
   for (const auto& [stamp, page] : by_stamp_) {
     if (page->stamp_unsaved_ && !page->segment().WriteHeader(page->cell_, page->header_).ok())
       break;

@@ -66,7 +66,7 @@ absl::StatusOr<StoreDirectory> StoreDirectory::Open(const std::string& path, boo
 
 // Closing alone would leave the lock with any forked child, and a child must not give it away.
 StoreDirectory::~StoreDirectory() {
-  if (directory_.is_open() && getpid() == opener_) flock(directory_.fd(), LOCK_UN);
+  if (directory_.is_open() && !is_inherited()) flock(directory_.fd(), LOCK_UN);
 }
 
 absl::StatusOr<std::vector<std::string>> StoreDirectory::List() const {

@@ -24,6 +24,9 @@ class StoreDirectory {
   StoreDirectory(StoreDirectory&&) = default;
   ~StoreDirectory();
 
+  // This process is a forked child of the opener, whose store it still is.
+  bool is_inherited() const { return getpid() != opener_; }
+
   // Opens all segments. If none is refused, deletes those without a valid header.
   absl::StatusOr<std::vector<std::unique_ptr<Segment>>> OpenSegments();
 

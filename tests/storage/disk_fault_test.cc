@@ -402,6 +402,20 @@ TEST_F(DiskFaults, AForkedChildNeitherKeepsTheLockNorGivesItAway) {
   StatusOf(worker);
 }
 
+TEST_F(DiskFaults, AForkedChildThatDropsTheStoreLeavesItsIndexAlone) {
+  Open();
+  ASSERT_EQ(Put(store_, {"erased"}, kPage), "+");
+  ASSERT_EQ(Get(store_, {"erased"}, kPage), "+");
+  const pid_t child = StartChild([&] { return raise(SIGSTOP), store_.reset(), true; });
+  ASSERT_TRUE(WIFSTOPPED(StatusOf(child, WUNTRACED)));
+  EXPECT_EQ(Erase(store_, {"erased"}), "+");
+  EXPECT_EQ(Put(store_, {"in its cell"}, kPage), "+");
+  kill(child, SIGCONT);
+  ASSERT_EQ(StatusOf(child), 0);
+  Open();
+  EXPECT_EQ(Contains(store_, {"erased", "in its cell"}), "-+");
+}
+
 TEST_F(DiskFaults, CallsGoOnWhileASegmentIsBeingCreated) {
   std::function<void()> meanwhile;
   OpenWith({.allocate = [&](int fd, int mode, off_t offset, off_t bytes) {
