@@ -190,11 +190,12 @@ void StorageTier::RunStore(const StoreJob& job, Lock& lock) {
     return;
   }
   const std::vector<Missing> missing = FindMissing(job, lock);
+  for (Level& level : levels_) level.passed_over = false;
   // Last pages first: the host evicts them first, and a store should too.
   for (absl::Span<const Missing> left = missing;
        !left.empty() && absl::Now() < closing_deadline_;) {
     const size_t count = std::min<size_t>(left.size(), batch_pages_);
-    const int64_t lost = StoreBatch(left.last(count), lock);
+    const int64_t lost = StoreBatch(left.last(count), /*refresh=*/!job.backup, lock);
     if (job.backup) stats_.dropped_stores += lost;
     left.remove_suffix(count);
   }
@@ -219,7 +220,7 @@ std::vector<StorageTier::Missing> StorageTier::FindMissing(const StoreJob& job, 
   return missing;
 }
 
-int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, Lock& lock) {
+int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, bool refresh, Lock& lock) {
   EntryTable& table = cache_.host.table();
   std::vector<Missing> present;
   std::vector<EntryId> entries;
@@ -236,13 +237,13 @@ int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, Lock& lock) {
   absl::Status whole = cache_.monitor->status();
   for (const Write& backup : backups) whole.Update(AwaitEvent(backup.end, lock));
 
-  if (whole.ok()) PutEverywhere(present, entries, lock);
+  if (whole.ok()) PutEverywhere(present, entries, refresh, lock);
   for (const EntryId id : entries) table.Unhold(id);
   return pages.size() - (whole.ok() ? entries.size() : 0);
 }
 
 void StorageTier::PutEverywhere(absl::Span<const Missing> pages, absl::Span<const EntryId> entries,
-                                Lock& lock) {
+                                bool refresh, Lock& lock) {
   std::vector<bool> taken(pages.size());
   std::vector<bool> refused(pages.size());
   for (size_t level = 0; level < levels_.size(); ++level) {
@@ -253,14 +254,30 @@ void StorageTier::PutEverywhere(absl::Span<const Missing> pages, absl::Span<cons
       offered.push_back(i);
       writes.push_back({StoreKey(pages[i].key), BytesOf(cache_.host.table()[entries[i]].page)});
     }
-    const std::vector<absl::Status> results = Put(levels_[level], writes, lock);
-    for (size_t n = 0; n < offered.size(); ++n) {
+    const std::vector<absl::Status> results =
+        refresh ? PutAgain(levels_[level], writes, lock) : Put(levels_[level], writes, lock);
+    for (size_t n = 0; n < results.size(); ++n) {
       (results[n].ok() ? taken : refused)[offered[n]] = true;
       if (results[n].ok()) unreadable_.erase(pages[offered[n]].key);
     }
   }
   stats_.stored_pages += std::ranges::count(taken, true);
   stats_.failed_stores += std::ranges::count(refused, true);
+}
+
+// A full store lacks the same pages at every refresh. Sending them all each time would keep new
+// pages from the other levels, so a failing level has to take one page before it gets the rest.
+std::vector<absl::Status> StorageTier::PutAgain(Level& level,
+                                                absl::Span<const PageStore::Write> writes,
+                                                Lock& lock) {
+  if (level.passed_over || writes.empty()) return {};
+  if (!level.failing) return Put(level, writes, lock);
+  std::vector<absl::Status> results = Put(level, writes.first(1), lock);
+  level.passed_over = level.failing;
+  if (level.passed_over) return results;
+  for (absl::Status& result : Put(level, writes.subspan(1), lock))
+    results.push_back(std::move(result));
+  return results;
 }
 
 std::vector<absl::Status> StorageTier::Put(Level& level, absl::Span<const PageStore::Write> writes,

@@ -75,7 +75,10 @@ class StorageTier {
   // since a stack lists a page as soon as one level has it.
   struct Level {
     PageStore* store;
+    // It refused the last page that it was given.
     bool failing = false;
+    // It gets no more of the refresh that is running.
+    bool passed_over = false;
   };
 
   // A page that some levels lack.
@@ -100,10 +103,13 @@ class StorageTier {
   void RunStore(const StoreJob& job, Lock& lock);
   std::vector<Missing> FindMissing(const StoreJob& job, Lock& lock);
   // Returns how many of `pages` it could not offer.
-  int64_t StoreBatch(absl::Span<const Missing> pages, Lock& lock);
+  int64_t StoreBatch(absl::Span<const Missing> pages, bool refresh, Lock& lock);
   // Writes `entries[i]`, which is held and whole, to the levels that want `pages[i]`.
   void PutEverywhere(absl::Span<const Missing> pages, absl::Span<const EntryId> entries,
-                     Lock& lock);
+                     bool refresh, Lock& lock);
+  // Has results only for the leading writes that it tried.
+  std::vector<absl::Status> PutAgain(Level& level, absl::Span<const PageStore::Write> writes,
+                                     Lock& lock);
   std::vector<absl::Status> Put(Level& level, absl::Span<const PageStore::Write> writes,
                                 Lock& lock);
 

@@ -199,6 +199,25 @@ TEST_P(CacheStorage, ValkeyBehindADiskIsFilledAgainAfterAnOutageARestartAndAnExp
   EXPECT_EQ(found_elsewhere(), 16);
 }
 
+TEST_P(CacheStorage, AFullValkeyIsSentOnePageForEachRequestUntilItHasRoom) {
+  if (const std::string why = WhyNoValkey(); !why.empty()) GTEST_SKIP() << why;
+  const RedisServer server({"--maxmemory", "1"});
+  const auto valkey = Must(OpenStore(server.url() + "?timeout=60s"));
+  // The request's 12 pages go in three batches.
+  StandIn engine =
+      NewEngine({.device_pages = 16, .storage = {Must(StackStores({store_, valkey}))}});
+  for (int request = 1; request <= 3; ++request) {
+    engine.Serve(Text(1, 49), stream());
+    ASSERT_OK(engine.cache().Drain());
+    EXPECT_EQ(server.Info("errorstat_OOM:count="), 12 + request);
+  }
+  EXPECT_EQ(store_->size(), 12);
+  server.Cli({"CONFIG", "SET", "maxmemory", "0"});
+  engine.Serve(Text(1, 49), stream());
+  ASSERT_OK(engine.cache().Drain());
+  EXPECT_EQ(server.Cli({"DBSIZE"}), "12");
+}
+
 // As a store that reads by RDMA needs, which registers that memory beforehand.
 TEST_P(CacheStorage, AStoreSeesOnlyTheHostPoolsMemory) {
   StandIn engine = NewEngine();
