@@ -148,26 +148,34 @@ def test_importing_the_package_imports_no_engine():
 
 
 def hold_current_stream():
-    torch.cuda._sleep(400_000_000)
+    """Returns an event that passes when the hold ends."""
+    torch.cuda._sleep(1_000_000_000)
+    return torch.cuda.current_stream().record_event()
 
 
 def test_jobs_run_behind_the_current_stream_without_blocking(gpu):
     rig = Rig(gpu)
+    before = torch.empty_like(rig.raw)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        hold_current_stream()
-        rig.raw.neg_()  # the forward pass
-        before = rig.raw.clone()
-        rig.copier.store(1, rig.at([1, 2]), [0, 1])
-        assert rig.copier.take_ended() == []
-        rig.finish(1)
-        hold_current_stream()
-        for tensor in rig.tensors:
-            tensor[5:7] = 0  # vLLM zeroes new blocks
-        rig.copier.load(2, [0, 1], rig.at([5, 6]))
-        assert rig.copier.take_ended() == []
-        rig.finish(2)
-        rig.check_moved(before, [1, 2], [5, 6])
+        # The first round loads PyTorch's kernels, which waits for the device and so ends a hold.
+        for kernels_loaded in (False, True):
+            hold = hold_current_stream()
+            rig.raw.neg_()  # the forward pass
+            before.copy_(rig.raw)
+            rig.copier.store(1, rig.at([1, 2]), [0, 1])
+            if kernels_loaded:
+                assert rig.copier.take_ended() == [] and not hold.query()
+            rig.finish(1)
+
+            hold = hold_current_stream()
+            for tensor in rig.tensors:
+                tensor[5:7].zero_()  # vLLM zeroes new blocks
+            rig.copier.load(2, [0, 1], rig.at([5, 6]))
+            if kernels_loaded:
+                assert rig.copier.take_ended() == [] and not hold.query()
+            rig.finish(2)
+            rig.check_moved(before, [1, 2], [5, 6])
 
 
 def test_an_urgent_load_overtakes(gpu):
@@ -175,10 +183,11 @@ def test_an_urgent_load_overtakes(gpu):
     rig.copier.store(1, rig.at([1]), [0])
     rig.finish(1)
     with torch.cuda.stream(torch.cuda.Stream()):
-        hold_current_stream()
+        hold = hold_current_stream()
         rig.copier.load(2, [0], rig.at([2]))
     rig.copier.load(3, [0], rig.at([3]), urgent=True)
     rig.finish(3)
+    assert not hold.query()
     rig.finish(2)
 
 
