@@ -214,6 +214,27 @@ def test_side_streams_and_events_order_copies_without_blocking(make_rig, gpu, la
             rig.check()
 
 
+# With 80 layers and pages of one token, 1,638 slots are the most that stay in host memory.
+@pytest.mark.parametrize("tokens", [1600, 20_000])
+def test_three_long_loads_with_lists_in_host_memory_do_not_block(device, tokens):
+    on_gpu = device != "cpu"
+    rows = torch.zeros(80, 3 * tokens, 1, 4, device=device)
+    host = torch.empty(rows.shape, pin_memory=on_gpu)
+    copier = SlotCopier([rows.unbind()], [host], "layer_first", 1)
+    # The first round loads the kernels, which waits for the device.
+    for held in (False, True) if on_gpu else (False,):
+        host.normal_()
+        sources, targets = torch.randperm(3 * tokens), torch.randperm(3 * tokens)
+        if held:
+            torch.cuda._sleep(HOLD_CYCLES)
+            forward = torch.cuda.current_stream().record_event()
+        for lists in zip(sources.chunk(3), targets.chunk(3), strict=True):
+            for layer in range(len(rows)):
+                copier.load(*lists, layer)
+        assert not (held and forward.query()), "a call has blocked"
+        assert torch.equal(rows.cpu()[:, targets], host[:, sources])
+
+
 def test_a_list_on_the_gpu_may_be_dropped_after_the_call(make_rig, gpu):
     rig = make_rig(gpu, "mla", "page_first", 16)
     for held in (False, True):

@@ -90,6 +90,8 @@ def _construct(original: Callable[..., None], pool: Any, *args: Any, **kwargs: A
 
 def _buffers(pool: Any) -> tuple[list[Any], list[Any]]:
     """The device and host buffers of a pool whose copies are plain moves of rows."""
+    from sglang.srt.environ import envs
+
     kind = f"{type(pool).__module__}.{type(pool).__qualname__}"
     if kind not in (_MHA, _MLA):
         reason = "a subclass may hold its KV differently"
@@ -99,6 +101,8 @@ def _buffers(pool: Any) -> tuple[list[Any], list[Any]]:
         reason = "its slots are sharded by decode context parallelism"
     elif _serves_hisparse():
         reason = "HiSparse is on"
+    elif envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get():
+        reason = "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING leaves part of each KV tensor unmapped"
     elif kind == _MHA:
         return [pool.device_k_buffers, pool.device_v_buffers], [pool.k_buffer, pool.v_buffer]
     elif pool._layer_shard_enabled or any(

@@ -9,6 +9,10 @@ import kvtier
 # The dimension of a host buffer that counts layers. The others are [slots, *row], or in
 # page_first_direct [pages, page_size, *row].
 LAYER_DIMENSION = {"layer_first": 0, "page_first": 1, "page_first_direct": 1}
+# The engine uploads lists in host memory with each layer's call, 8 bytes a page, and blocks once
+# 4 MiB are pending. SGLang has up to three loads pending, so each may take this many pages times
+# layers. Shorter lists stay on the host, where they allow DMA.
+_MAX_HOST_LIST_ENTRIES = 128 * 1024
 
 
 class SlotCopier:
@@ -44,7 +48,10 @@ class SlotCopier:
         self._device = planes[0][1].device
         self._host_slots = host_pool.pages * page_size
         self._device_slots = device_pool.pages * page_size
-        self._last_loaded: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)
+        self._longest_host_list = _MAX_HOST_LIST_ENTRIES // geometry.layers * page_size
+        # The last load's lists, as they were given and as the engine gets them.
+        self._given: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)
+        self._prepared: list[torch.Tensor] = []
 
     def backup(self, host: torch.Tensor, device: torch.Tensor) -> None:
         """Copies all layers of the slots `device` to the slots `host`."""
@@ -54,17 +61,24 @@ class SlotCopier:
     def load(self, host: torch.Tensor, device: torch.Tensor, layer: int) -> None:
         """Copies one layer of the slots `host` to the slots `device`."""
         # The layers of one load come with the same two tensors.
-        if layer == 0 or host is not self._last_loaded[0] or device is not self._last_loaded[1]:
-            self._assert_in_range(host, device)
-            self._last_loaded = (host, device)
-        layers = range(layer, layer + 1)
-        self._engine.load(
-            host.contiguous(), device.contiguous(), unit="slots", layers=layers
-        ).wait()
+        if layer == 0 or host is not self._given[0] or device is not self._given[1]:
+            prepared = [self._prepare_for_layers(slots) for slots in (host, device)]
+            self._assert_in_range(*prepared)
+            self._given, self._prepared = (host, device), prepared
+        host, device = self._prepared
+        self._engine.load(host, device, unit="slots", layers=range(layer, layer + 1)).wait()
 
     def close(self) -> None:
         """Waits for the copies, after which the host buffers may be unregistered."""
         self._engine.close()
+
+    def _prepare_for_layers(self, slots: torch.Tensor) -> torch.Tensor:
+        slots = slots.contiguous()
+        if slots.device != self._device and len(slots) > self._longest_host_list:
+            # The copy is ours alone, so the caller may reuse its list while the upload is pending.
+            pinned = torch.empty_like(slots, pin_memory=True).copy_(slots)
+            return pinned.to(self._device, non_blocking=True)
+        return slots
 
     def _assert_in_range(self, host: torch.Tensor, device: torch.Tensor) -> None:
         # The engine refuses a bad list in host memory at once. In a list on the GPU it skips a bad

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.hicache_storage import PoolName
@@ -238,6 +239,11 @@ def hisparse_pool():
         return host_pool(device_pool("mla"))
 
 
+def post_capture_pool():
+    with envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.override(True):
+        return host_pool(device_pool("mha"))
+
+
 UNSUPPORTED = {
     "asymmetric": ("subclass", lambda: host_pool(device_pool("mha", v_head_dim=64), "page_first")),
     "page_head": ("the layout is page_head", lambda: host_pool(device_pool("mha"), "page_head")),
@@ -245,6 +251,7 @@ UNSUPPORTED = {
     "dcp": ("context parallelism", lambda: host_pool(device_pool("mla"), dcp_size=2)),
     "layer_shard": ("layers", lambda: host_pool(device_pool("mla"), layer_shard_enabled=True)),
     "hisparse": ("HiSparse", hisparse_pool),
+    "post_capture": ("POST_CAPTURE_KV_SIZING", post_capture_pool),
 }
 
 
