@@ -25,6 +25,12 @@ struct Step {
   int completes_layers = 0;
 };
 
+// Whether a step on `path` takes the other link stream than the step before it, which was on
+// `last`.
+constexpr bool ChangesLink(CopyPath last, CopyPath path) {
+  return last != CopyPath::kMapped || path != CopyPath::kMapped;
+}
+
 struct Plan {
   std::vector<Strip> strips;  // at most one for each plane
   std::vector<Step> steps;

@@ -1,7 +1,9 @@
 #include "transfer/planner.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
+#include <utility>
 
 #include "transfer/route.h"
 #include "transfer/tuning.h"
@@ -96,15 +98,20 @@ class Planner {
   std::optional<Route> direct_;
 };
 
-// The link's two streams share the copies. Launches may all go to one stream.
+// Whole steps take the link's two streams in turn, so one of them may get most of the copies. A
+// step's launches count there too, as a margin for its events, and all together on the staging
+// stream.
 bool FitsTheDriversQueues(const Plan& plan) {
-  int64_t copies = 0;
+  std::array<int64_t, 2> on_link = {};
   int64_t launches = 0;
+  int link = 0;
+  CopyPath last = CopyPath::kAuto;
   for (const Step& step : plan.steps) {
-    copies += std::ssize(step.copies);
+    if (ChangesLink(std::exchange(last, step.path), step.path)) link = 1 - link;
+    on_link[link] += std::ssize(step.copies) + std::ssize(step.launches);
     launches += std::ssize(step.launches);
   }
-  return std::max(launches, (copies + launches) / 2) <= kMaxStreamCommands;
+  return std::max({on_link[0], on_link[1], launches}) <= kMaxStreamCommands;
 }
 
 }  // namespace

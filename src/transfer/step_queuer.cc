@@ -51,7 +51,7 @@ absl::StatusOr<EventPtr> StepQueuer::Join(Timing timing) {
 
 absl::Status StepQueuer::TakeTurn(CopyPath path) {
   const CopyPath last = std::exchange(last_path_, path);
-  if (last != CopyPath::kAuto && (last != CopyPath::kMapped || path != CopyPath::kMapped)) {
+  if (last != CopyPath::kAuto && ChangesLink(last, path)) {
     KVTIER_ASSIGN_OR_RETURN(const EventPtr turn, LinkDone());
     link_ = 1 - link_;
     KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), turn));

@@ -102,13 +102,28 @@ TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
               AllOn(CopyPath::kMapped));
 }
 
-TEST(Planner, AHugeTransferStaysWithinTheDriversQueue) {
-  int64_t commands = 0;
-  for (const Step& step :
-       PlanLoad(GpuTopology(32, 2048), Sequence(0, 8192), Shuffled(8192, 1)).steps) {
-    commands += std::ssize(step.copies) + std::ssize(step.launches);
+// For a plan whose steps are all on one path.
+int64_t CommandsOnTheBusiestStream(const Plan& plan) {
+  int64_t copies[2] = {};
+  int64_t launches = 0;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    copies[i % 2] += std::ssize(plan.steps[i].copies);
+    launches += std::ssize(plan.steps[i].launches);
   }
-  EXPECT_LE(commands, 2 * internal::kMaxStreamCommands);
+  return std::max({copies[0], copies[1], launches});
+}
+
+TEST(Planner, AHugeTransferStaysWithinTheDriversQueue) {
+  EXPECT_LE(CommandsOnTheBusiestStream(
+                PlanLoad(GpuTopology(32, 2048), Sequence(0, 8192), Shuffled(8192, 1))),
+            internal::kMaxStreamCommands);
+}
+
+TEST(Planner, ScatteredPagesAtTheEndOfEveryLayerDoNotOverfillOneStream) {
+  Indices host = Sequence(0, 1370);
+  for (int i = 0; i < 30; ++i) host.push_back(2000 + i * i * 2);
+  EXPECT_LE(CommandsOnTheBusiestStream(PlanLoad(GpuTopology(32, 2048), host, Shuffled(1400, 1))),
+            internal::kMaxStreamCommands);
 }
 
 }  // namespace
