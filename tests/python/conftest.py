@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -6,6 +7,8 @@ import torch
 import kvtier
 
 torch.set_num_threads(1)  # threads that spin are very slow on a busy machine
+# With CUDA's default of 8 hardware queues, a held stream can hold up an unrelated one.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def pytest_terminal_summary(terminalreporter):
