@@ -120,8 +120,9 @@ TEST(Planner, AHugeTransferStaysWithinTheDriversQueue) {
 }
 
 TEST(Planner, ScatteredPagesAtTheEndOfEveryLayerDoNotOverfillOneStream) {
-  Indices host = Sequence(0, 1370);
-  for (int i = 0; i < 30; ++i) host.push_back(2000 + i * i * 2);
+  // Each layer is 8 steps, and the last has most of its copies.
+  Indices host = Sequence(0, 1358);
+  for (int i = 0; i < 42; ++i) host.push_back(2000 + 2 * i * i);
   EXPECT_LE(CommandsOnTheBusiestStream(PlanLoad(GpuTopology(32, 2048), host, Shuffled(1400, 1))),
             internal::kMaxStreamCommands);
 }
