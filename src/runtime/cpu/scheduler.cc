@@ -203,14 +203,12 @@ void Scheduler::WakeWaiters() {
 void Scheduler::Serve(Queue& queue) {
   Lock lock(mutex_);
   while (!queue.closed || !queue.tasks.empty()) {
-    if (queue.tasks.empty()) {
-      queue.wake.wait(lock);
-    } else if (CanRun(queue)) {
+    if (CanRun(queue)) {
       RunFront(queue, lock);
-    } else if (const auto deadline = queue.tasks.front().deadline;
-               deadline == Clock::time_point::max()) {
+    } else if (queue.tasks.empty() || queue.tasks.front().deadline == Clock::time_point::max()) {
       queue.wake.wait(lock);
     } else {
+      const Clock::time_point deadline = queue.tasks.front().deadline;
       queue.wake.wait_until(lock, deadline);
     }
   }
