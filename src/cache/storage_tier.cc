@@ -19,7 +19,8 @@ namespace {
 // Enough to keep a disk or a server busy, and little enough for pages to arrive bit by bit.
 constexpr int64_t kBatchBytes = 64 * kMiB;
 constexpr int64_t kMaxBatchPages = 1024;
-// A batch holds its pages, so it takes at most this part of the host pool.
+// A batch holds its pages, and with them their ancestors. Its own take at most this part of the
+// host pool.
 constexpr int64_t kHostPagesPerBatchPage = 8;
 constexpr int kMaxThreads = 64;
 constexpr size_t kMaxUnreadableKeys = 4096;
@@ -178,49 +179,95 @@ void StorageTier::ServeStores() {
     if (stores_.empty() || absl::Now() >= closing_deadline_) return;
     const StoreJob job = std::move(stores_.front());
     stores_.pop_front();
-    RunStore(job, lock);
+    if (job.backup) {
+      RunStore(job, lock);
+    } else {
+      RunRefresh(job, lock);
+    }
     stats_.queued_pages -= std::ssize(job.keys);
     ReturnTicket(job.ticket);
   }
 }
 
 void StorageTier::RunStore(const StoreJob& job, Lock& lock) {
-  if (!AwaitEvent(job.backup, lock).ok()) {
-    stats_.dropped_stores += std::ssize(job.keys);
-    return;
+  int64_t lost = std::ssize(job.keys);
+  if (AwaitEvent(job.backup, lock).ok()) {
+    const std::vector<size_t> all(levels_.size(), job.keys.size());
+    lost = StoreAll(FindMissing(job, all, lock), lock);
   }
-  const std::vector<Missing> missing = FindMissing(job, lock);
-  for (Level& level : levels_) level.passed_over = false;
-  // Last pages first: the host evicts them first, and a store should too.
-  for (absl::Span<const Missing> left = missing;
-       !left.empty() && absl::Now() < closing_deadline_;) {
-    const size_t count = std::min<size_t>(left.size(), batch_pages_);
-    const int64_t lost = StoreBatch(left.last(count), /*refresh=*/!job.backup, lock);
-    if (job.backup) stats_.dropped_stores += lost;
-    left.remove_suffix(count);
+  stats_.dropped_stores += lost;
+}
+
+void StorageTier::RunRefresh(const StoreJob& job, Lock& lock) {
+  const std::vector<size_t> all(levels_.size(), job.keys.size());
+  std::vector<Missing> missing = FindMissing(job, all, lock);
+  std::vector<size_t> heads(levels_.size());
+  for (size_t level = 0; level < levels_.size(); ++level) {
+    if (levels_[level].failing) Probe(level, missing, lock);
+    if (const auto first = FirstWanted(level, missing); first != missing.end()) {
+      heads[level] = first->position;
+    }
   }
+  StoreAll(missing, lock);
+  // What was written is now newer than the pages before it, and may have pushed them out.
+  StoreAll(FindMissing(job, heads, lock), lock);
+}
+
+// A full store lacks the same pages at every refresh. Sending them all each time would keep new
+// pages from the other levels. Its first is the one without which the rest are of no use.
+void StorageTier::Probe(size_t level, std::vector<Missing>& missing, Lock& lock) {
+  const auto first = FirstWanted(level, missing);
+  if (first == missing.end()) return;
+  StoreBatch({&*first, 1}, lock);
+  missing.erase(first);
+  if (!levels_[level].failing) return;
+  for (Missing& page : missing) page.wanted[level] = false;
+  std::erase_if(missing, [](const Missing& page) { return !page.wanted_anywhere(); });
+}
+
+std::vector<StorageTier::Missing>::iterator StorageTier::FirstWanted(
+    size_t level, std::vector<Missing>& missing) {
+  return std::ranges::find_if(missing, [&](const Missing& page) { return page.wanted[level]; });
 }
 
 // Even new pages are looked up: another rank or machine may have stored them.
-std::vector<StorageTier::Missing> StorageTier::FindMissing(const StoreJob& job, Lock& lock) {
-  std::vector<std::vector<absl::Status>> listed;
-  listed.reserve(levels_.size());
-  for (const Level& level : levels_) listed.push_back(Contains(*level.store, job.keys, lock));
+std::vector<StorageTier::Missing> StorageTier::FindMissing(const StoreJob& job,
+                                                           absl::Span<const size_t> counts,
+                                                           Lock& lock) {
+  std::vector<std::vector<absl::Status>> listed(levels_.size());
+  size_t longest = 0;
+  for (size_t level = 0; level < levels_.size(); ++level) {
+    listed[level] = Contains(*levels_[level].store, {job.keys.data(), counts[level]}, lock);
+    longest = std::max(longest, counts[level]);
+  }
+  const auto wants = [&](const PageKey& key, const absl::Status& answer) {
+    if (answer.ok()) return unreadable_.contains(key);
+    // A new page is tried even if the look-up failed, so that it is stored or counted as failed.
+    return absl::IsNotFound(answer) || job.backup != nullptr;
+  };
   std::vector<Missing> missing;
-  for (size_t i = 0; i < job.keys.size(); ++i) {
-    Missing page{job.keys[i]};
+  for (size_t i = 0; i < longest; ++i) {
+    Missing page{job.keys[i], i};
     for (const std::vector<absl::Status>& answers : listed) {
-      // A new page is tried even if the look-up failed, so that it is stored or counted as failed.
-      page.wanted.push_back(answers[i].ok()
-                                ? unreadable_.contains(page.key)
-                                : absl::IsNotFound(answers[i]) || job.backup != nullptr);
+      page.wanted.push_back(i < answers.size() && wants(page.key, answers[i]));
     }
-    if (std::ranges::count(page.wanted, true) > 0) missing.push_back(std::move(page));
+    if (page.wanted_anywhere()) missing.push_back(std::move(page));
   }
   return missing;
 }
 
-int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, bool refresh, Lock& lock) {
+// Last pages first: the host evicts them first, and a store should too.
+int64_t StorageTier::StoreAll(absl::Span<const Missing> pages, Lock& lock) {
+  int64_t lost = 0;
+  while (!pages.empty() && absl::Now() < closing_deadline_) {
+    const size_t count = std::min<size_t>(pages.size(), batch_pages_);
+    lost += StoreBatch(pages.last(count), lock);
+    pages.remove_suffix(count);
+  }
+  return lost;
+}
+
+int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, Lock& lock) {
   EntryTable& table = cache_.host.table();
   std::vector<Missing> present;
   std::vector<EntryId> entries;
@@ -237,13 +284,13 @@ int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, bool refresh, L
   absl::Status whole = cache_.monitor->status();
   for (const Write& backup : backups) whole.Update(AwaitEvent(backup.end, lock));
 
-  if (whole.ok()) PutEverywhere(present, entries, refresh, lock);
+  if (whole.ok()) PutEverywhere(present, entries, lock);
   for (const EntryId id : entries) table.Unhold(id);
   return pages.size() - (whole.ok() ? entries.size() : 0);
 }
 
 void StorageTier::PutEverywhere(absl::Span<const Missing> pages, absl::Span<const EntryId> entries,
-                                bool refresh, Lock& lock) {
+                                Lock& lock) {
   std::vector<bool> taken(pages.size());
   std::vector<bool> refused(pages.size());
   for (size_t level = 0; level < levels_.size(); ++level) {
@@ -254,8 +301,7 @@ void StorageTier::PutEverywhere(absl::Span<const Missing> pages, absl::Span<cons
       offered.push_back(i);
       writes.push_back({StoreKey(pages[i].key), BytesOf(cache_.host.table()[entries[i]].page)});
     }
-    const std::vector<absl::Status> results =
-        refresh ? PutAgain(levels_[level], writes, lock) : Put(levels_[level], writes, lock);
+    const std::vector<absl::Status> results = Put(levels_[level], writes, lock);
     for (size_t n = 0; n < results.size(); ++n) {
       (results[n].ok() ? taken : refused)[offered[n]] = true;
       if (results[n].ok()) unreadable_.erase(pages[offered[n]].key);
@@ -263,21 +309,6 @@ void StorageTier::PutEverywhere(absl::Span<const Missing> pages, absl::Span<cons
   }
   stats_.stored_pages += std::ranges::count(taken, true);
   stats_.failed_stores += std::ranges::count(refused, true);
-}
-
-// A full store lacks the same pages at every refresh. Sending them all each time would keep new
-// pages from the other levels, so a failing level has to take one page before it gets the rest.
-std::vector<absl::Status> StorageTier::PutAgain(Level& level,
-                                                absl::Span<const PageStore::Write> writes,
-                                                Lock& lock) {
-  if (level.passed_over || writes.empty()) return {};
-  if (!level.failing) return Put(level, writes, lock);
-  std::vector<absl::Status> results = Put(level, writes.first(1), lock);
-  level.passed_over = level.failing;
-  if (level.passed_over) return results;
-  for (absl::Status& result : Put(level, writes.subspan(1), lock))
-    results.push_back(std::move(result));
-  return results;
 }
 
 std::vector<absl::Status> StorageTier::Put(Level& level, absl::Span<const PageStore::Write> writes,

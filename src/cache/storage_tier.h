@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -77,15 +78,17 @@ class StorageTier {
     PageStore* store;
     // It refused the last page that it was given.
     bool failing = false;
-    // It gets no more of the refresh that is running.
-    bool passed_over = false;
   };
 
   // A page that some levels lack.
   struct Missing {
     PageKey key;
+    // In its job.
+    size_t position = 0;
     // By level.
     absl::InlinedVector<bool, 8> wanted;
+
+    bool wanted_anywhere() const { return std::ranges::count(wanted, true) > 0; }
   };
 
   StorageTier(CacheState& cache, StorageOptions options, OwnedStream fetch_gate);
@@ -101,15 +104,19 @@ class StorageTier {
   void Enqueue(absl::Span<const EntryId> entries, EventPtr backup);
   void ServeStores();
   void RunStore(const StoreJob& job, Lock& lock);
-  std::vector<Missing> FindMissing(const StoreJob& job, Lock& lock);
-  // Returns how many of `pages` it could not offer.
-  int64_t StoreBatch(absl::Span<const Missing> pages, bool refresh, Lock& lock);
+  void RunRefresh(const StoreJob& job, Lock& lock);
+  // Stores the first page that a failing level wants. Unless it takes that, it wants no others.
+  void Probe(size_t level, std::vector<Missing>& missing, Lock& lock);
+  static std::vector<Missing>::iterator FirstWanted(size_t level, std::vector<Missing>& missing);
+  // Looks up the job's first `counts[level]` keys in each level.
+  std::vector<Missing> FindMissing(const StoreJob& job, absl::Span<const size_t> counts,
+                                   Lock& lock);
+  // Both return how many of `pages` they could not offer.
+  int64_t StoreAll(absl::Span<const Missing> pages, Lock& lock);
+  int64_t StoreBatch(absl::Span<const Missing> pages, Lock& lock);
   // Writes `entries[i]`, which is held and whole, to the levels that want `pages[i]`.
   void PutEverywhere(absl::Span<const Missing> pages, absl::Span<const EntryId> entries,
-                     bool refresh, Lock& lock);
-  // Has results only for the leading writes that it tried.
-  std::vector<absl::Status> PutAgain(Level& level, absl::Span<const PageStore::Write> writes,
-                                     Lock& lock);
+                     Lock& lock);
   std::vector<absl::Status> Put(Level& level, absl::Span<const PageStore::Write> writes,
                                 Lock& lock);
 

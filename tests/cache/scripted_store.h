@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -17,6 +19,8 @@ class ScriptedStore : public PageStore {
   // store is idle. A read that fails leaves 0xEE in its page.
   std::function<absl::Status(std::string_view key)> before_get;
   std::function<absl::Status(std::string_view key)> before_put;
+  // Past so many pages, the least recently used goes. Of one call's pages the first is the newest.
+  size_t capacity = SIZE_MAX;
 
   int64_t size() const {
     const std::lock_guard lock(mutex_);
@@ -35,6 +39,9 @@ class ScriptedStore : public PageStore {
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < keys.size(); ++i) {
       results[i] = pages_.contains(keys[i]) ? absl::OkStatus() : absl::NotFoundError("absent");
+    }
+    for (size_t i = keys.size(); i-- > 0;) {
+      if (results[i].ok()) Use(keys[i]);
     }
   }
 
@@ -61,6 +68,14 @@ class ScriptedStore : public PageStore {
       buffers_.push_back(writes[i].page);
       pages_[std::string(writes[i].key)].assign(writes[i].page.begin(), writes[i].page.end());
     }
+    const std::lock_guard lock(mutex_);
+    for (size_t i = writes.size(); i-- > 0;) {
+      if (results[i].ok()) Use(writes[i].key);
+    }
+    while (pages_.size() > capacity) {
+      pages_.erase(by_age_.front());
+      by_age_.pop_front();
+    }
   }
 
   void DoErase(absl::Span<const std::string_view> keys, absl::Time /*deadline*/,
@@ -72,7 +87,14 @@ class ScriptedStore : public PageStore {
     }
   }
 
+  void Use(std::string_view key) {
+    if (capacity == SIZE_MAX) return;
+    std::erase(by_age_, key);
+    by_age_.emplace_back(key);
+  }
+
   mutable std::mutex mutex_;
+  std::deque<std::string> by_age_;
   std::map<std::string, std::vector<std::byte>, std::less<>> pages_;
   std::vector<absl::Span<const std::byte>> buffers_;
 };

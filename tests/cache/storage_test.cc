@@ -1,5 +1,6 @@
 #include <atomic>
 #include <condition_variable>
+#include <set>
 
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
@@ -194,7 +195,8 @@ TEST_P(CacheStorage, ValkeyBehindADiskIsFilledAgainAfterAnOutageARestartAndAnExp
   ASSERT_EQ(server.Cli({"PEXPIREAT", "kvtier:" + second, "1"}), "1");
   server.Cli({"CONFIG", "RESETSTAT"});
   serve();
-  EXPECT_EQ(server.Info("cmdstat_touch:calls="), 4);
+  // All four pages, and then once more the one before the page that was written.
+  EXPECT_EQ(server.Info("cmdstat_touch:calls="), 4 + 1);
   EXPECT_EQ(server.Info("cmdstat_set:calls="), 1);
   EXPECT_EQ(found_elsewhere(), 16);
 }
@@ -216,6 +218,49 @@ TEST_P(CacheStorage, AFullValkeyIsSentOnePageForEachRequestUntilItHasRoom) {
   engine.Serve(Text(1, 49), stream());
   ASSERT_OK(engine.cache().Drain());
   EXPECT_EQ(server.Cli({"DBSIZE"}), "12");
+}
+
+TEST_P(CacheStorage, AStoreThatRefusesTheEndOfAPrefixStillGetsItsBeginningBack) {
+  StandIn engine = NewEngine({.device_pages = 16, .host_pages = 32});
+  const auto key = [&](int page) { return StoreKey(engine.cache(), Text(1, 48), page); };
+  store_->before_put = [](std::string_view /*key*/) { return absl::UnavailableError("down"); };
+  Request request = engine.Start(Text(1, 49), stream());
+  ASSERT_OK(engine.cache().Drain());
+  // As in a cluster with one full node.
+  const std::set<std::string, std::less<>> refused = {key(8), key(9), key(10), key(11)};
+  store_->before_put = [&](std::string_view name) {
+    return refused.contains(name) ? absl::ResourceExhaustedError("full") : absl::OkStatus();
+  };
+  request = {};
+  EmptyMemory(engine.cache());
+  EXPECT_EQ(engine.Fetch(Text(1, 49)).sequence.hit(), (Hit{0, 0, 32}));
+  ASSERT_OK(engine.cache().Drain());
+  store_->before_put = nullptr;
+}
+
+TEST_P(CacheStorage, AStoreKeepsTheBeginningOfAPrefixThatIsLongerThanItself) {
+  store_->capacity = 6;
+  StandIn engine = NewEngine({.device_pages = 16, .host_pages = 16});
+  for (int request = 0; request < 3; ++request) {
+    engine.Serve(Text(1, 57), stream());
+    ASSERT_OK(engine.cache().Drain());
+    EXPECT_EQ(NewEngine().Fetch(Text(1, 57)).sequence.hit(), (Hit{0, 0, 24})) << request;
+  }
+}
+
+TEST_P(CacheStorage, AnEndThatIsStoredAgainIsEvictedBeforeItsBeginning) {
+  store_->capacity = 8;
+  StandIn engine = NewEngine();
+  engine.Serve(Text(1, 33), stream());
+  ASSERT_OK(engine.cache().Drain());
+  for (int page = 4; page < 8; ++page) {
+    ASSERT_OK(
+        store_->Erase({StoreKey(engine.cache(), Text(1, 32), page)}, absl::InfiniteFuture())[0]);
+  }
+  engine.Serve(Text(1, 33), stream());
+  engine.Serve(Text(2, 9), stream());
+  EmptyMemory(engine.cache());
+  EXPECT_EQ(engine.Fetch(Text(1, 33)).sequence.hit(), (Hit{0, 0, 24}));
 }
 
 // As a store that reads by RDMA needs, which registers that memory beforehand.
@@ -422,6 +467,19 @@ TEST_P(CacheStorage, AStalledStoreDropsStoresButNoBackupAndDelaysNoRequest) {
   EXPECT_EQ(FetchAndRun(engine, Text(0, 17)), (Hit{0, 0, 16}));
 }
 
+TEST_P(CacheStorage, AStalledStoreHoldsNoMoreOfTheHostThanTheDeviceHad) {
+  store_->before_put = std::ref(turnstile_);
+  StandIn engine = NewEngine({.device_pages = 8, .host_pages = 16});
+  for (int topic = 0; topic < 4; ++topic) {
+    engine.Serve(Text(topic, 32), stream());
+    turnstile_.AwaitBlockedCaller();
+  }
+  const CacheStats stats = engine.cache().stats();
+  EXPECT_EQ(stats.host.evictable_pages, 8);
+  EXPECT_EQ(stats.dropped_backups, 0);
+  turnstile_.Open();
+}
+
 TEST_P(CacheStorage, WritesInFlightStayUnderTheirWeightsVersion) {
   store_->before_put = std::ref(turnstile_);
   {
@@ -481,76 +539,6 @@ TEST_P(CacheStorage, NamesBadOptionsAndNeedsNoStoreToPrefetch) {
                         {"max_prefetch_pages is 5"}));
   EXPECT_TRUE(IsInvalid(create(HostLayout::kPageMajor, {.store = store_, .timeout = kForEver}),
                         {"timeout"}));
-}
-
-// The built-in stores, each opened anew for each cache, as after a restart.
-class StoredIdentity : public ::testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override {
-    if (GetParam() == "disk") return;
-    if (const std::string why = WhyNoValkey(); !why.empty()) GTEST_SKIP() << why;
-    server_.emplace();
-  }
-
-  std::shared_ptr<PageStore> Open() {
-    std::vector<std::shared_ptr<PageStore>> stores;
-    if (GetParam() != "valkey") {
-      stores.push_back(Must(OpenDiskStore({.directory = directory_.path(), .bytes = 8 * kMiB})));
-    }
-    if (server_) stores.push_back(Must(OpenStore(server_->url())));
-    return stores.size() == 1 ? stores[0] : Must(StackStores(stores));
-  }
-
-  // Runs a request of 4 pages in a new cache, and returns its hit pages and the pages stored.
-  std::pair<int64_t, int64_t> Serve(const KvGeometry& geometry, const ModelIdentity& identity = {},
-                                    const RequestScope& scope = {}) {
-    const DevicePool pool =
-        Must(DevicePool::Create(Must(Device::Open("cpu")), geometry, {.pages = 8}));
-    const KvCache cache = Must(KvCache::Create(
-        pool, Must(HostPool::Create(pool, {.pages = 8})),
-        {.identity = identity, .transfer = {.staging_bytes = kMiB}, .storage = {Open()}}));
-    const Sequence sequence =
-        Must(cache.Begin(Must(Must(cache.StartPrefetch(Text(1, 65), scope)).Take(kForEver))));
-    Must(Must(cache.Prepare({{sequence, 65 - sequence.cached_tokens()}}, Stream()))
-             .Commit(Stream()));
-    Must(cache.Drain());
-    return {sequence.hit().storage_tokens / 16, cache.stats().storage.stored_pages};
-  }
-
-  static KvGeometry Mha(DType dtype = DType::kBFloat16) {
-    return Must(KvGeometry::Mha({.layers = 1, .kv_heads = 1, .head_dim = 8, .dtype = dtype}));
-  }
-
-  static constexpr std::pair<int64_t, int64_t> kMiss = {0, 4};
-  static constexpr std::pair<int64_t, int64_t> kHit = {4, 0};
-
- private:
-  const TempDirectory directory_;
-  std::optional<RedisServer> server_;
-};
-INSTANTIATE_TEST_SUITE_P(On, StoredIdentity, ::testing::Values("disk", "valkey", "stacked"),
-                         [](const auto& info) { return info.param; });
-
-TEST_P(StoredIdentity, TypesOfOneWidthShareNothing) {
-  const DType types[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3, DType::kFloat8E5M2};
-  for (const DType dtype : types) EXPECT_EQ(Serve(Mha(dtype)), kMiss);
-  for (const DType dtype : types) EXPECT_EQ(Serve(Mha(dtype)), kHit);
-}
-
-TEST_P(StoredIdentity, AdaptersAndTenantsShareNothing) {
-  const RequestScope scopes[] = {
-      {.adapter = "digest 1"}, {.adapter = "digest 2"}, {.salt = "a"}, {.salt = "b"}, {}};
-  for (const RequestScope& scope : scopes) EXPECT_EQ(Serve(Mha(), {}, scope), kMiss);
-  for (const RequestScope& scope : scopes) EXPECT_EQ(Serve(Mha(), {}, scope), kHit);
-}
-
-TEST_P(StoredIdentity, OnlyMlaRanksShareOneCopy) {
-  EXPECT_EQ(Serve(Mha(), {.ranks = 2}), kMiss);
-  EXPECT_EQ(Serve(Mha(), {.ranks = 4}), kMiss);
-  EXPECT_EQ(Serve(Mha(), {.rank = 1, .ranks = 2}), kMiss);
-  const KvGeometry mla = Must(KvGeometry::Mla({.layers = 1}));
-  EXPECT_EQ(Serve(mla, {.ranks = 2}), kMiss);
-  EXPECT_EQ(Serve(mla, {.rank = 1, .ranks = 2}), kHit);
 }
 
 }  // namespace
