@@ -63,12 +63,13 @@ TEST_F(Valkey, UsesSeveralConnectionsAndKeepsThem) {
 TEST_F(Valkey, LogsInAndNeverRepeatsAPassword) {
   const RedisServer server;
   server.Cli({"ACL", "SETUSER", "engine", "on", ">s3cret/@:", "~kvtier:*", "+get", "+set", "+touch",
-              "+del", "+eval", "+getrange", "+cluster|slots", "+asking"});
+              "+del", "+eval", "+getrange", "+cluster|slots", "+asking", "+select"});
   server.Cli({"CONFIG", "SET", "requirepass", "s3cret"});
   const auto url = [&](const std::string& login) { return "redis://" + login + server.address(); };
 
   EXPECT_EQ(Put(OpenPatient(url("engine:s3cret%2F@:@")), {"a"}, kPage), "+");
   EXPECT_EQ(Get(OpenPatient(url(":s3cret@")), {"a"}, kPage), "+");
+  EXPECT_EQ(Put(OpenPatient(url("engine:s3cret%2F@:@") + "/1"), {"a"}, kPage), "+");
   EXPECT_TRUE(
       Fails(OpenPatient(url("engine:s3cret%2F@:@"), "prefix=x")->Contains({"a"}, Ample())[0],
             Code::kPermissionDenied));
