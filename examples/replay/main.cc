@@ -16,7 +16,16 @@ namespace {
 
 enum ExitStatus { kSuccess = 0, kWrongBytes = 1, kBadInput = 2, kFailure = 3 };
 
-void Complain(absl::string_view message) { absl::FPrintF(stderr, "kvtier-replay: %s\n", message); }
+// A message may quote a store's URL that was typed in the wrong place, so its login is left out.
+void Complain(absl::string_view message) {
+  std::string text(message);
+  const size_t scheme = text.find("://");
+  const size_t login_end = text.rfind('@');
+  if (scheme != std::string::npos && login_end != std::string::npos && scheme < login_end) {
+    text.replace(scheme, login_end - scheme, "://***");
+  }
+  absl::FPrintF(stderr, "kvtier-replay: %s\n", text);
+}
 
 absl::Status Print(const std::string& text) {
   if (std::fputs(text.c_str(), stdout) != EOF && std::fflush(stdout) == 0) return absl::OkStatus();

@@ -1,3 +1,5 @@
+#include <gmock/gmock.h>
+
 #include <future>
 
 #include "replay/program.h"
@@ -66,6 +68,14 @@ TEST(ReplayStore, AServerThatIsDownCostsOnlyMisses) {
   const FlatJson run = ReplayJson(kFlags, kFirst, {"--store", server.url() + "?timeout=50ms"});
   ExpectStorageHits(run, 0);
   EXPECT_EQ(run["failed_stores"], 2);
+}
+
+TEST(ReplayStore, AUrlInTheWrongPlaceIsQuotedWithoutItsPassword) {
+  for (const std::string flag : {"", "--stor ", "--trace ", "--model ", "--limit "}) {
+    const Outcome outcome = RunReplay(flag + "redis://:s3@cret@127.0.0.1:1");
+    EXPECT_TRUE(Refused(outcome, {"redis://***@127.0.0.1:1"})) << flag;
+    EXPECT_THAT(outcome.err, ::testing::Not(::testing::HasSubstr("cret"))) << flag;
+  }
 }
 
 TEST(ReplayStore, ABadUrlIsRefused) {
