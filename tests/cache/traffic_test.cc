@@ -1,11 +1,11 @@
 #include <array>
-#include <cstdlib>
 #include <fstream>
 #include <random>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "cache/stand_in.h"
+#include "support/real_trace.h"
 
 // Long runs of traffic. The trace's figures come from a simulator that shares no code with kvtier.
 namespace kvtier::test {
@@ -19,9 +19,8 @@ struct TracedRequest {
 };
 
 // Each line's numbers are the time, the input and output lengths, and the block ids.
-std::vector<TracedRequest> ReadTrace() {
-  const char* path = std::getenv("KVTIER_TRACE");
-  std::ifstream file(path != nullptr ? path : "../shared/traces/conversation_trace.jsonl");
+std::vector<TracedRequest> ReadTrace(const std::string& path) {
+  std::ifstream file(path);
   std::vector<TracedRequest> trace;
   for (std::string line; std::getline(file, line);) {
     std::vector<Token> numbers;
@@ -61,8 +60,8 @@ TEST(ConversationTrace, LruGivesTheSimulatorsHitsInEachTier) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "too slow under a sanitizer";
 #endif
-  const std::vector<TracedRequest> trace = ReadTrace();
-  if (trace.empty()) GTEST_SKIP() << "set KVTIER_TRACE to Mooncake's conversation_trace.jsonl";
+  if (!RealTrace()) GTEST_SKIP() << kNoRealTrace;
+  const std::vector<TracedRequest> trace = ReadTrace(*RealTrace());
   const KvCache cache = MakeTinyCache(kBlockTokens, 500, 10000, EvictionPolicy::kLru);
   for (const TracedRequest& request : trace) Prefill(cache, PromptOf(request));
   const CacheStats stats = cache.stats();

@@ -1,9 +1,9 @@
-#include <cstdlib>
 #include <deque>
 #include <numeric>
 
 #include "eviction_workloads.h"
 #include "kvtier/page_index.h"
+#include "support/real_trace.h"
 #include "support/status_matchers.h"
 
 namespace kvtier::test {
@@ -161,10 +161,9 @@ TEST(Eviction, KeepsAHotPrefixWhileTheHistoryOverflows) {
 }
 
 TEST(Eviction, MeetsItsTargetsOnTheConversationTrace) {
-  const char* path = std::getenv("KVTIER_TRACE");
-  const Workload trace =
-      ReadTrace(path != nullptr ? path : "../shared/traces/conversation_trace.jsonl");
-  if (trace.empty()) GTEST_SKIP() << "set KVTIER_TRACE to Mooncake's conversation_trace.jsonl";
+  if (!RealTrace()) GTEST_SKIP() << kNoRealTrace;
+  const Workload trace = ReadTrace(*RealTrace());
+  ASSERT_FALSE(trace.empty());
   const PagedWorkload workload(trace, 512);
   struct Target {
     int64_t pages;

@@ -76,11 +76,4 @@ std::string TraceLine(int64_t input_length, int64_t output_length, const std::ve
                       absl::StrJoin(ids, ", "), "]}\n");
 }
 
-std::optional<std::string> RealTrace() {
-  if (const char* named = std::getenv("KVTIER_TRACE")) return named;
-  const std::string beside = "../shared/traces/conversation_trace.jsonl";
-  if (std::filesystem::exists(beside)) return beside;
-  return std::nullopt;
-}
-
 }  // namespace kvtier::test

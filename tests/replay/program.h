@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <initializer_list>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,10 +53,6 @@ FlatJson ReplayJson(const std::string& flags, const std::string& input = "",
 
 // One line of a trace.
 std::string TraceLine(int64_t input_length, int64_t output_length, const std::vector<int>& ids);
-
-// The path of Mooncake's conversation trace, if this machine has it.
-std::optional<std::string> RealTrace();
-inline constexpr char kNoRealTrace[] = "set KVTIER_TRACE to Mooncake's conversation_trace.jsonl";
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 inline constexpr bool kSanitized = true;

@@ -6,6 +6,7 @@
 #include "kvtier/device.h"
 #include "replay/program.h"
 #include "storage/temp_directory.h"
+#include "support/real_trace.h"
 
 namespace kvtier::test {
 namespace {

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "replay/program.h"
 #include "storage/temp_directory.h"
+#include "support/real_trace.h"
 
 namespace kvtier::test {
 namespace {
