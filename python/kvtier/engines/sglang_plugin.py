@@ -73,7 +73,7 @@ def _unrecognised(cause: Exception) -> str:
 
 
 def _construct(original: Callable[..., None], pool: Any, *args: Any, **kwargs: Any) -> None:
-    from kvtier.engines.sglang_worker import SlotCopier
+    from kvtier.engines._sglang_copier import SlotCopier
 
     original(pool, *args, **kwargs)
     try:
