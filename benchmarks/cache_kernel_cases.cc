@@ -322,12 +322,12 @@ void AddSmallShapes(Suite& suite) {
                                 {42, 8, 120, 32, 10000},
                                 {42, 8, 256, 8, 1024}};
   int number = 0;
-  for (const auto& [tokens, heads, head_size, page_size, pages] : kShapes) {
+  for (const auto& [tokens, heads, head_dim, page_size, pages] : kShapes) {
     ++number;
     for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
       AddWrite(suite, absl::StrCat("small/", number, "/", DTypeName(dtype)),
                number == 5 ? 2.2 : 1.5,
-               {.cache = {1, heads, head_size, head_size, dtype, page_size, DeviceLayout::kBlocked},
+               {.cache = {1, heads, head_dim, head_dim, dtype, page_size, DeviceLayout::kBlocked},
                 .pages = pages,
                 .tokens = tokens});
     }

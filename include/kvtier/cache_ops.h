@@ -16,19 +16,19 @@ namespace internal {
 struct CacheOpsState;
 }
 
-// A borrowed [tokens, heads, head_size] tensor in device memory. Strides count elements.
+// A borrowed [tokens, heads, head_dim] tensor in device memory. Strides count elements.
 struct RowsView {
   void* data = nullptr;
   DType dtype = DType::kBFloat16;
   int64_t tokens = 0;
   int heads = 0;
-  int head_size = 0;
+  int head_dim = 0;
   int64_t token_stride = 0;
   int64_t head_stride = 0;
   int64_t element_stride = 1;
 
-  static RowsView Dense(void* data, DType dtype, int64_t tokens, int heads, int head_size) {
-    return {data, dtype, tokens, heads, head_size, int64_t{heads} * head_size, head_size};
+  static RowsView Dense(void* data, DType dtype, int64_t tokens, int heads, int head_dim) {
+    return {data, dtype, tokens, heads, head_dim, int64_t{heads} * head_dim, head_dim};
   }
 };
 
@@ -45,7 +45,7 @@ struct CacheView {
   int64_t pages = 0;
   int page_size = 0;
   int heads = 0;
-  int head_size = 0;
+  int head_dim = 0;
   int64_t page_stride = 0;
   int64_t token_stride = 0;
   int64_t head_stride = 0;

@@ -57,17 +57,17 @@ DType FloatType(const Tensor& tensor) {
   return *tensor.dtype();
 }
 
-// [tokens, heads, head_size], or [tokens, size] as one head.
+// [tokens, heads, head_dim], or [tokens, size] as one head.
 RowsView Rows(const Tensor& rows, int rank, int ordinal) {
   rows.ExpectOn(ordinal);
   if (rows.rank() != rank) {
-    rows.Refuse(rank == 3 ? "it must be [tokens, heads, head_size]" : "it must be [tokens, size]");
+    rows.Refuse(rank == 3 ? "it must be [tokens, heads, head_dim]" : "it must be [tokens, size]");
   }
   return {.data = rows.data,
           .dtype = FloatType(rows),
           .tokens = rows.shape[0],
           .heads = rank == 3 ? Size(rows, rows.shape[1]) : 1,
-          .head_size = Size(rows, rows.shape.back()),
+          .head_dim = Size(rows, rows.shape.back()),
           .token_stride = rows.strides[0],
           .head_stride = rank == 3 ? rows.strides[1] : 0,
           .element_stride = rows.shape.back() > 1 ? rows.strides.back() : 1};
@@ -93,9 +93,9 @@ struct CacheLayout {
   int head;     // 0 if there is one head
   int element;  // or group of elements, which the last of five dimensions then runs through
 };
-constexpr CacheLayout kBlockedKeys = {"[blocks, heads, head_size / x, block_size, x]", 5, 3, 1, 2};
-constexpr CacheLayout kBlockedValues = {"[blocks, heads, head_size, block_size]", 4, 3, 1, 2};
-constexpr CacheLayout kFlash = {"[blocks, block_size, heads, head_size]", 4, 1, 2, 3};
+constexpr CacheLayout kBlockedKeys = {"[blocks, heads, head_dim / x, block_size, x]", 5, 3, 1, 2};
+constexpr CacheLayout kBlockedValues = {"[blocks, heads, head_dim, block_size]", 4, 3, 1, 2};
+constexpr CacheLayout kFlash = {"[blocks, block_size, heads, head_dim]", 4, 1, 2, 3};
 constexpr CacheLayout kLatents = {"[blocks, block_size, size]", 3, 1, 0, 2};
 
 CacheView Cache(const Tensor& cache, const CacheLayout& layout, DType stored, int ordinal) {
@@ -114,7 +114,7 @@ CacheView Cache(const Tensor& cache, const CacheLayout& layout, DType stored, in
                     .pages = cache.shape[0],
                     .page_size = Size(cache, cache.shape[layout.token]),
                     .heads = layout.head ? Size(cache, cache.shape[layout.head]) : 1,
-                    .head_size = Size(cache, cache.shape[layout.element] * group),
+                    .head_dim = Size(cache, cache.shape[layout.element] * group),
                     .page_stride = cache.strides[0],
                     .token_stride = cache.strides[layout.token],
                     .head_stride = layout.head ? cache.strides[layout.head] : 0};
@@ -245,7 +245,7 @@ CacheView PagesOf(const Tensor& cache) {
           .pages = cache.shape[0],
           .page_size = Size(cache, tokens.size),
           .heads = Size(cache, heads.size),
-          .head_size = Size(cache, joined[0].size),
+          .head_dim = Size(cache, joined[0].size),
           .page_stride = cache.strides[0],
           .token_stride = tokens.stride,
           .head_stride = heads.stride};

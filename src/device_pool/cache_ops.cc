@@ -50,17 +50,17 @@ absl::Status OnTwoCaches(const SlotCall& call, const CacheView& key_cache,
 // The latent and the rotary part go to two ranges of the cache's columns.
 absl::Status OnJoinedCache(const SlotCall& call, const CacheView& cache, ScaleView scale) {
   KVTIER_RETURN_IF_ERROR(CheckCache(call.ops.backend(), "cache", cache));
-  const int latent = call.key.head_size;
-  const int rope = call.value.head_size;
-  if (latent < 0 || rope < 0 || int64_t{latent} + rope != cache.head_size) {
-    return InvalidArgument("latent.head_size is ", latent, " and rope.head_size is ", rope,
-                           "; they must add up to cache.head_size, ", cache.head_size);
+  const int latent = call.key.head_dim;
+  const int rope = call.value.head_dim;
+  if (latent < 0 || rope < 0 || int64_t{latent} + rope != cache.head_dim) {
+    return InvalidArgument("latent.head_dim is ", latent, " and rope.head_dim is ", rope,
+                           "; they must add up to cache.head_dim, ", cache.head_dim);
   }
   if (cache.group != 0) return InvalidArgument("cache.group is ", cache.group, "; MLA needs 0");
   CacheView latent_cache = cache;
-  latent_cache.head_size = latent;
+  latent_cache.head_dim = latent;
   CacheView rope_cache = cache;
-  rope_cache.head_size = rope;
+  rope_cache.head_dim = rope;
   rope_cache.data = static_cast<std::byte*>(cache.data) + latent * DTypeBytes(cache.dtype);
   return Queue(call, {"latent", call.key, "cache", latent_cache, "scale", scale},
                {"rope", call.value, "cache", rope_cache, "scale", scale});
@@ -87,9 +87,9 @@ absl::Status OnPool(const SlotCall& call, const DevicePool& pool, int layer,
     return InvalidArgument("the pool's geometry (", geometry.ToString(),
                            ") has no MhaShape or MlaShape; describe its planes with CacheViews");
   }
-  if (call.key.head_size != geometry.mla()->latent_dim) {
-    return InvalidArgument("key.head_size is ", call.key.head_size,
-                           ", but the pool's latent_dim is ", geometry.mla()->latent_dim);
+  if (call.key.head_dim != geometry.mla()->latent_dim) {
+    return InvalidArgument("key.head_dim is ", call.key.head_dim, ", but the pool's latent_dim is ",
+                           geometry.mla()->latent_dim);
   }
   KVTIER_ASSIGN_OR_RETURN(const CacheView cache, ViewOfPool(pool, layer, PlaneRole::kLatent));
   return OnJoinedCache(call, cache, scales.key);

@@ -51,7 +51,7 @@ absl::Status AddCache(Backend& backend, const std::string& name, const CacheView
     return InvalidArgument(name, " has ", view.pages, " pages, but key_caches[0] has ",
                            memory.pages);
   }
-  if (view.head_size == 0) return absl::OkStatus();
+  if (view.head_dim == 0) return absl::OkStatus();
   const auto [run, rows, inner, outer] = JoinedAxes(view);
   if (memory.planes.size() + inner.size * outer.size > kMaxPieces) {
     return InvalidArgument("with ", name, " a page has more than ", kMaxPieces, " strided pieces");

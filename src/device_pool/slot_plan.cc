@@ -14,12 +14,12 @@ bool Converts(const SlotOperand& operand) { return operand.rows.dtype != operand
 
 std::string Describe(const char* name, const RowsView& view) {
   return absl::StrCat(name, " is ", view.tokens, " tokens of ", view.heads, " heads of ",
-                      view.head_size, " in ", DTypeName(view.dtype));
+                      view.head_dim, " in ", DTypeName(view.dtype));
 }
 
 std::string Describe(const char* name, const CacheView& view) {
   return absl::StrCat(name, " is ", view.pages, " pages of ", view.page_size, " tokens of ",
-                      view.heads, " heads of ", view.head_size, " in ", DTypeName(view.dtype));
+                      view.heads, " heads of ", view.head_dim, " in ", DTypeName(view.dtype));
 }
 
 absl::Status CheckOperand(Backend& backend, SlotDirection direction, const SlotOperand& operand) {
@@ -32,7 +32,7 @@ absl::Status CheckOperand(Backend& backend, SlotDirection direction, const SlotO
     return InvalidArgument(Describe(operand.rows_name, rows), ", but ",
                            Describe(operand.cache_name, cache), "; ", rule);
   };
-  if (rows.heads != cache.heads || rows.head_size != cache.head_size) {
+  if (rows.heads != cache.heads || rows.head_dim != cache.head_dim) {
     return mismatch("their heads must agree");
   }
   if (!Converts(operand)) return absl::OkStatus();
@@ -59,7 +59,7 @@ absl::Status CheckTogether(const SlotOperand& key, const SlotOperand& value, Ind
                            Describe(value.cache_name, value.cache),
                            "; their pages and dtypes must agree");
   }
-  if (key.rows.head_size == 0) return InvalidArgument(key.rows_name, ".head_size is 0");
+  if (key.rows.head_dim == 0) return InvalidArgument(key.rows_name, ".head_dim is 0");
   if (slots.size() > key.rows.tokens) {
     return InvalidArgument("slots has ", slots.size(), " entries, but ",
                            Describe(key.rows_name, key.rows));
@@ -78,7 +78,7 @@ int Widest(uint64_t bits, int most) { return 1 << __builtin_ctzll(bits | most); 
 
 // How many elements, up to `most`, one aligned access can take from the rows.
 int UnitIn(const RowsView& rows, int most) {
-  if (rows.head_size == 0) return most;
+  if (rows.head_dim == 0) return most;
   if (rows.element_stride != 1) return 1;
   const int bytes = DTypeBytes(rows.dtype);
   const uint64_t places = reinterpret_cast<uintptr_t>(rows.data) / bytes |
@@ -86,17 +86,17 @@ int UnitIn(const RowsView& rows, int most) {
                           UsedStride(rows.heads, rows.head_stride);
   // A unit wider than a vector is several accesses.
   const bool vector_aligned = places % (kVectorBytes / bytes) == 0;
-  return Widest(rows.head_size | (vector_aligned ? 0 : places), most);
+  return Widest(rows.head_dim | (vector_aligned ? 0 : places), most);
 }
 
 int UnitIn(const CacheView& cache, int most) {
-  if (cache.head_size == 0) return most;
+  if (cache.head_dim == 0) return most;
   const int adjacent = AdjacentElements(cache);
   return Widest(reinterpret_cast<uintptr_t>(cache.data) / DTypeBytes(cache.dtype) | adjacent |
                     UsedStride(cache.pages, cache.page_stride) |
                     UsedStride(cache.page_size, cache.token_stride) |
                     UsedStride(cache.heads, cache.head_stride) |
-                    UsedStride(cache.head_size / adjacent, cache.group_stride),
+                    UsedStride(cache.head_dim / adjacent, cache.group_stride),
                 most);
 }
 
@@ -104,13 +104,13 @@ SlotSide PlanSide(const SlotOperand& operand, int unit_elements, bool tiled) {
   const RowsView& rows = operand.rows;
   const CacheView& cache = operand.cache;
   SlotSide side;
-  if (rows.head_size == 0) return side;
+  if (rows.head_dim == 0) return side;
   const int row_bytes = DTypeBytes(rows.dtype);
   side.rows = static_cast<std::byte*>(rows.data);
   side.row_token_stride = rows.token_stride * row_bytes;
   side.row_head_stride = rows.head_stride * row_bytes;
   side.row_unit_stride = rows.element_stride * unit_elements * row_bytes;
-  side.head_units = Divisor(rows.head_size / unit_elements);
+  side.head_units = Divisor(rows.head_dim / unit_elements);
   side.units = rows.heads * side.head_units.value();
 
   const int cache_bytes = DTypeBytes(cache.dtype);
@@ -120,7 +120,7 @@ SlotSide PlanSide(const SlotOperand& operand, int unit_elements, bool tiled) {
   side.head_stride = cache.head_stride * cache_bytes;
   if (tiled) {
     side.group_stride = cache.group_stride * unit_elements * cache_bytes;
-  } else if (AdjacentElements(cache) == cache.head_size) {
+  } else if (AdjacentElements(cache) == cache.head_dim) {
     side.group_stride = unit_elements * cache_bytes;
   } else {
     side.group_stride = cache.group_stride * cache_bytes;

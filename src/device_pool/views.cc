@@ -22,7 +22,7 @@ absl::Status CheckRowShape(absl::string_view name, const View& view) {
     return InvalidArgument(name, ".dtype is ", static_cast<int>(view.dtype), ", which is no DType");
   }
   KVTIER_RETURN_IF_ERROR(CheckField(name, "heads", view.heads, 1, kMaxRowElements));
-  return CheckField(name, "head_size", view.head_size, 0, kMaxRowElements / view.heads);
+  return CheckField(name, "head_dim", view.head_dim, 0, kMaxRowElements / view.heads);
 }
 
 // Bounds the strides, so that no address overflows.
@@ -54,17 +54,17 @@ absl::Status CheckDistinct(absl::string_view name, absl::Span<Axis> axes) {
   return absl::OkStatus();
 }
 
-CacheView DenseView(void* data, int64_t pages, const MhaShape& shape, int head_size,
+CacheView DenseView(void* data, int64_t pages, const MhaShape& shape, int head_dim,
                     int blocked_group) {
-  CacheView view = {data, shape.dtype, pages, shape.page_size, shape.kv_heads, head_size};
+  CacheView view = {data, shape.dtype, pages, shape.page_size, shape.kv_heads, head_dim};
   // Unsigned, so that a shape too large to use wraps here and is refused where it is used.
-  const uint64_t head_page = static_cast<uint64_t>(head_size) * shape.page_size;
+  const uint64_t head_page = static_cast<uint64_t>(head_dim) * shape.page_size;
   view.page_stride = head_page * shape.kv_heads;
-  view.token_stride = head_size;
+  view.token_stride = head_dim;
   view.head_stride = head_page;
   if (shape.layout == DeviceLayout::kTokenMajor) {
-    view.token_stride = int64_t{shape.kv_heads} * head_size;
-    view.head_stride = head_size;
+    view.token_stride = int64_t{shape.kv_heads} * head_dim;
+    view.head_stride = head_dim;
   } else if (shape.layout == DeviceLayout::kBlocked) {
     view.token_stride = view.group = blocked_group;
     view.group_stride = int64_t{shape.page_size} * blocked_group;
@@ -79,8 +79,8 @@ std::array<Axis, 4> PageAxes(const CacheView& view) {
   return {
       {{view.page_size, view.token_stride, "token_stride"},
        {view.heads, view.head_stride, "head_stride"},
-       {grouped ? view.head_size / view.group : 1, grouped ? view.group_stride : 0, "group_stride"},
-       {grouped ? view.group : view.head_size, 1, "data's innermost stride"}}};
+       {grouped ? view.head_dim / view.group : 1, grouped ? view.group_stride : 0, "group_stride"},
+       {grouped ? view.group : view.head_dim, 1, "data's innermost stride"}}};
 }
 
 absl::Status CheckPointer(Backend& backend, absl::string_view name, const void* data,
@@ -105,11 +105,11 @@ absl::Status CheckRows(Backend& backend, absl::string_view name, const RowsView&
                        bool written) {
   KVTIER_RETURN_IF_ERROR(CheckRowShape(name, view));
   KVTIER_RETURN_IF_ERROR(CheckField(name, "tokens", view.tokens, 0, INT32_MAX));
-  Axis axes[] = {{view.head_size, view.element_stride, "element_stride"},
+  Axis axes[] = {{view.head_dim, view.element_stride, "element_stride"},
                  {view.heads, view.head_stride, "head_stride"},
                  {view.tokens, view.token_stride, "token_stride"}};
   KVTIER_RETURN_IF_ERROR(CheckStrides(name, axes, /*may_descend=*/true));
-  if (view.tokens == 0 || view.head_size == 0) return absl::OkStatus();
+  if (view.tokens == 0 || view.head_dim == 0) return absl::OkStatus();
   if (written) KVTIER_RETURN_IF_ERROR(CheckDistinct(name, absl::MakeSpan(axes)));
   return CheckPointer(backend, name, view.data, DTypeBytes(view.dtype));
 }
@@ -119,14 +119,14 @@ absl::Status CheckCache(Backend& backend, absl::string_view name, const CacheVie
   KVTIER_RETURN_IF_ERROR(
       CheckField(name, "page_size", view.page_size, 1, KvGeometry::kMaxPageSize));
   KVTIER_RETURN_IF_ERROR(CheckField(name, "pages", view.pages, 1, INT32_MAX / view.page_size));
-  if (view.group < 0 || (view.group > 0 && view.head_size % view.group != 0)) {
-    return InvalidArgument(name, ".group is ", view.group, "; it must be 0 or divide head_size, ",
-                           view.head_size);
+  if (view.group < 0 || (view.group > 0 && view.head_dim % view.group != 0)) {
+    return InvalidArgument(name, ".group is ", view.group, "; it must be 0 or divide head_dim, ",
+                           view.head_dim);
   }
   const auto [tokens, heads, groups, elements] = PageAxes(view);
   Axis axes[] = {elements, groups, heads, tokens, {view.pages, view.page_stride, "page_stride"}};
   KVTIER_RETURN_IF_ERROR(CheckStrides(name, axes, /*may_descend=*/false));
-  if (view.head_size == 0) return absl::OkStatus();
+  if (view.head_dim == 0) return absl::OkStatus();
   KVTIER_RETURN_IF_ERROR(CheckDistinct(name, absl::MakeSpan(axes)));
   return CheckPointer(backend, name, view.data, DTypeBytes(view.dtype));
 }

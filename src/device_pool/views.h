@@ -20,7 +20,7 @@ struct Axis {
 
 // Of a checked view: how many of a head's elements are adjacent in memory.
 inline int AdjacentElements(const CacheView& view) {
-  return view.group == 0 || view.group_stride == view.group ? view.head_size : view.group;
+  return view.group == 0 || view.group_stride == view.group ? view.head_dim : view.group;
 }
 
 // The dimensions of one page, in no particular order.

@@ -36,7 +36,7 @@ KVTIER_TEST_ON_EACH_DEVICE(Arguments);
 TEST_P(Arguments, ABadWriteIsRefusedByNameAndChangesNothing) {
   static const Indices host_slots = {0};
   const std::pair<void (*)(WriteCall&), const char*> cases[] = {
-      {[](WriteCall& c) { c.key.head_size = 8; },
+      {[](WriteCall& c) { c.key.head_dim = 8; },
        "key is 3 tokens of 2 heads of 8 in bf16, but key_cache is 4 pages of 16 tokens of 2 heads "
        "of 16"},
       {[](WriteCall& c) { c.value.heads = 1; }, "value is 3 tokens of 1 heads"},
@@ -53,8 +53,8 @@ TEST_P(Arguments, ABadWriteIsRefusedByNameAndChangesNothing) {
       {[](WriteCall& c) { c.key_cache.page_size = 0; }, "key_cache.page_size is 0"},
       {[](WriteCall& c) { c.key_cache.pages = 1 << 27; }, "key_cache.pages is 134217728"},
       {[](WriteCall& c) { c.key.heads = 0; }, "key.heads is 0"},
-      {[](WriteCall& c) { c.key.head_size = 1 << 21; }, "key.head_size is 2097152"},
-      {[](WriteCall& c) { c.key.head_size = c.key_cache.head_size = 0; }, "key.head_size is 0"},
+      {[](WriteCall& c) { c.key.head_dim = 1 << 21; }, "key.head_dim is 2097152"},
+      {[](WriteCall& c) { c.key.head_dim = c.key_cache.head_dim = 0; }, "key.head_dim is 0"},
       {[](WriteCall& c) { c.key_cache.group = 5; }, "key_cache.group is 5"},
       {[](WriteCall& c) { c.key_cache.page_stride = 0; },
        "key_cache.page_stride is 0, so that elements overlap"},
@@ -111,7 +111,7 @@ TEST_P(Arguments, MlaPartsMustFillTheRow) {
   const WriteCall call = GoodCall();
   EXPECT_TRUE(
       IsInvalid(ops().ConcatAndCache(call.key, call.value, call.key_cache, call.slots, stream()),
-                {"latent.head_size is 16", "rope.head_size is 16", "cache.head_size, 16"}));
+                {"latent.head_dim is 16", "rope.head_dim is 16", "cache.head_dim, 16"}));
 }
 
 TEST_P(Arguments, APoolMustSuitTheCall) {

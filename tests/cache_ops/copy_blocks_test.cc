@@ -50,7 +50,7 @@ TEST_P(CopyBlocks, TakesAnyStridesAndAlignment) {
                                .pages = 6,
                                .page_size = static_cast<int>(1 + random_() % 5),
                                .heads = static_cast<int>(1 + random_() % 3),
-                               .head_size = size,
+                               .head_dim = size,
                                .group = groups[random_() % 3]};
       caches.push_back(ScrambledCache(*one, shape, grain, random_));
     }

@@ -96,7 +96,7 @@ void ForEachElement(const Rows& rows, const Cache& cache, const Indices& slots,
   for (int64_t i = 0; i < slots.size(); ++i) {
     if (slots[i] < 0 || slots[i] >= cache.view.pages * page_size) continue;
     for (int head = 0; head < view.heads; ++head) {
-      for (int d = 0; d < view.head_size; ++d) {
+      for (int d = 0; d < view.head_dim; ++d) {
         visit(Element(rows,
                       i * view.token_stride + head * view.head_stride + d * view.element_stride),
               Element(cache, cache.index(slots[i] / page_size, slots[i] % page_size, head, d)),
@@ -185,10 +185,10 @@ void Memory::Put(int64_t offset, const void* from, int64_t bytes) {
   return ::testing::AssertionSuccess();
 }
 
-Rows FusedRows(Memory& memory, int slice, DType dtype, int64_t tokens, int heads, int head_size) {
+Rows FusedRows(Memory& memory, int slice, DType dtype, int64_t tokens, int heads, int head_dim) {
   Rows rows = {&memory,
-               RowsView::Dense(memory.data() + slice * heads * head_size * DTypeBytes(dtype), dtype,
-                               tokens, heads, head_size)};
+               RowsView::Dense(memory.data() + slice * heads * head_dim * DTypeBytes(dtype), dtype,
+                               tokens, heads, head_dim)};
   rows.view.token_stride *= 3;
   return rows;
 }
@@ -223,14 +223,14 @@ Cache Columns(const Cache& cache, int first, int count) {
                 [=](int64_t page, int64_t token, int64_t head, int64_t d) {
                   return cache.index(page, token, head, first + d);
                 }};
-  part.view.head_size = count;
+  part.view.head_dim = count;
   return part;
 }
 
 Rows ScrambledRows(Memory& memory, RowsView shape, int grain, std::mt19937& random) {
   const int64_t step = grain == 1 ? 1 + random() % 2 : 1;
   const Indices strides =
-      ScrambledStrides({shape.head_size * step, shape.heads, shape.tokens}, grain, random);
+      ScrambledStrides({shape.head_dim * step, shape.heads, shape.tokens}, grain, random);
   shape.element_stride = step;
   shape.head_stride = strides[1];
   shape.token_stride = strides[2];
@@ -244,9 +244,9 @@ Rows ScrambledRows(Memory& memory, RowsView shape, int grain, std::mt19937& rand
 }
 
 Cache ScrambledCache(Memory& memory, CacheView shape, int grain, std::mt19937& random) {
-  const int64_t run = shape.group != 0 ? shape.group : shape.head_size;
+  const int64_t run = shape.group != 0 ? shape.group : shape.head_dim;
   const Indices strides = ScrambledStrides(
-      {run, shape.head_size / run, shape.heads, shape.page_size, shape.pages}, grain, random);
+      {run, shape.head_dim / run, shape.heads, shape.page_size, shape.pages}, grain, random);
   shape.group_stride = strides[1];
   shape.head_stride = strides[2];
   shape.token_stride = strides[3];
@@ -297,12 +297,12 @@ void ExpectGather(const Rows& rows, const Cache& cache, const Indices& slots,
 
 void ExpectCopies(const Cache& cache, const Indices& sources, const Indices& destinations) {
   const CacheView& view = cache.view;
-  const int row = view.heads * view.head_size;
+  const int row = view.heads * view.head_dim;
   Bytes page(int64_t{view.page_size} * row * DTypeBytes(view.dtype));
   for (size_t i = 0; i < sources.size(); ++i) {
     const auto element = [&](int64_t in_page, int64_t n) {
       return Element(cache,
-                     cache.index(in_page, n / row, n % row / view.head_size, n % view.head_size));
+                     cache.index(in_page, n / row, n % row / view.head_dim, n % view.head_dim));
     };
     const auto [low, high] = std::minmax(sources[i], destinations[i]);
     if (low < 0 || high >= view.pages) continue;
@@ -332,9 +332,9 @@ Cache CacheOpsFixture::NewCache(PlaneRole role, int64_t pages, const MhaShape& s
   return DenseCache(NewMemory(DenseBytes(pages, sized)), role, pages, shape);
 }
 
-Rows CacheOpsFixture::NewRows(DType dtype, int64_t tokens, int heads, int head_size) {
-  Memory& memory = NewMemory(tokens * heads * head_size * DTypeBytes(dtype));
-  return {&memory, RowsView::Dense(memory.data(), dtype, tokens, heads, head_size)};
+Rows CacheOpsFixture::NewRows(DType dtype, int64_t tokens, int heads, int head_dim) {
+  Memory& memory = NewMemory(tokens * heads * head_dim * DTypeBytes(dtype));
+  return {&memory, RowsView::Dense(memory.data(), dtype, tokens, heads, head_dim)};
 }
 
 IndexList CacheOpsFixture::OnDevice(const Indices& indices, bool as_int64) {

@@ -60,8 +60,8 @@ struct Cache {
   int64_t bytes() const { return view.pages * view.page_stride * DTypeBytes(view.dtype); }
 };
 
-// Slice 1 (K) or 2 (V) of a [tokens, 3, heads, head_size] tensor.
-Rows FusedRows(Memory& memory, int slice, DType dtype, int64_t tokens, int heads, int head_size);
+// Slice 1 (K) or 2 (V) of a [tokens, 3, heads, head_dim] tensor.
+Rows FusedRows(Memory& memory, int slice, DType dtype, int64_t tokens, int heads, int head_dim);
 Cache DenseCache(Memory& memory, PlaneRole role, int64_t pages, const MhaShape& shape);
 int64_t DenseBytes(int64_t pages, const MhaShape& shape);
 // Some of each head's elements.
@@ -98,7 +98,7 @@ class CacheOpsFixture : public OnEachDevice {
   // All of these live as long as the test.
   Memory& NewMemory(int64_t bytes);
   Cache NewCache(PlaneRole role, int64_t pages, const MhaShape& shape);
-  Rows NewRows(DType dtype, int64_t tokens, int heads, int head_size);
+  Rows NewRows(DType dtype, int64_t tokens, int heads, int head_dim);
   IndexList OnDevice(const Indices& indices, bool as_int64 = true);
   ScaleView OnDevice(const std::vector<float>& scales);
 

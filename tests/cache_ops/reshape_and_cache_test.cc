@@ -21,7 +21,7 @@ class ReshapeAndCache : public CacheOpsFixture {
     const Cache keys = NewCache(kKey, pages, shape);
     const Cache values = NewCache(kValue, pages, shape);
     const auto rows_for = [&](const Cache& cache) {
-      return NewRows(rows, slots.size(), shape.kv_heads, cache.view.head_size);
+      return NewRows(rows, slots.size(), shape.kv_heads, cache.view.head_dim);
     };
     Write(rows_for(keys), rows_for(values), keys, values, slots, key_scales, value_scales);
     std::reverse(slots.begin(), slots.end());
@@ -92,7 +92,7 @@ TEST_P(ReshapeAndCache, TakesAnyStridesAndAlignment) {
                           .pages = 5,
                           .page_size = page_size,
                           .heads = heads,
-                          .head_size = size,
+                          .head_dim = size,
                           .group = groups[random_() % 4]},
                          grain, random_));
     };
