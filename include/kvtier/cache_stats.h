@@ -78,6 +78,7 @@ struct CacheStats {
 
 // A page has entered or left a tier. Parents enter before their children and leave after them.
 struct CacheEvent {
+  // Named as routers know them. kStored is for the device and the host, and not about storage.
   enum class Kind { kStored, kRemoved };
 
   Kind kind = Kind::kStored;

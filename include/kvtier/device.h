@@ -55,7 +55,8 @@ class Event {
  public:
   Event() = default;
 
-  // Orders later work on `stream` behind this point, without blocking.
+  // Orders later work on `stream` behind this point, without blocking. Refuses a stream that is
+  // being captured.
   absl::Status Wait(Stream stream) const;
   // Blocks until the point is reached, or returns DeadlineExceeded. A zero timeout polls.
   absl::Status Await(absl::Duration timeout = absl::InfiniteDuration()) const;
@@ -121,7 +122,8 @@ class Device {
   // throw, call CUDA or this library, own one of its handles, or wait for other queued work: CUDA
   // may run all such functions on one thread. After a device error it never runs.
   absl::Status Enqueue(Stream stream, std::function<void()> work) const;
-  // The point behind what `stream` holds now.
+  // The point behind what `stream` holds now. Like Enqueue, it refuses a stream that is being
+  // captured.
   absl::StatusOr<Event> Record(Stream stream) const;
 
   // Block until the stream, or every stream, has run what it holds now.

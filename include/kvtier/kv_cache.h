@@ -71,9 +71,10 @@ struct KvCacheOptions {
 // nothing. Once a transfer has ended with an error, the device counts as failed: calls that would
 // find or compute pages return that error, and handles can still be dropped.
 //
-// Copies share the cache. Thread-safe. When the last copy and the last of its handles are dropped,
-// the cache waits for its transfers, gives its queued stores one more timeout, and returns its
-// pages to the pools.
+// Copies share the cache, which keeps both pools and its store. Thread-safe. When the last copy and
+// the last of its handles are dropped, the cache gives its queued stores one more timeout, returns
+// its pages to the pools, and waits for the whole device, which CUDA forbids while any of its
+// streams is being captured.
 class KvCache {
  public:
   // The cache takes pages from the pools' allocators as it needs them. Each pool may have at most

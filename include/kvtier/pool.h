@@ -28,7 +28,8 @@ struct BorrowedMemory {
 };
 
 // What DevicePool and HostPool have in common: pages, views of them, and an allocator that reuses
-// them in stream order. An engine with an allocator of its own may ignore this one.
+// them in stream order. An engine with an allocator of its own may ignore this one. It refuses a
+// stream that is being captured.
 //
 // Copies share the pool. Thread-safe. Dropping the last copy waits for the device, which CUDA
 // forbids while any of its streams is being captured. A pool has fewer than 2^31 token slots.

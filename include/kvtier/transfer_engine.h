@@ -87,14 +87,16 @@ struct TransferStats {
 // a plane has no token rows.
 //
 // A call queues all its work and returns. It blocks only while its direction has 1,024 transfers
-// or 4 MiB of index lists pending, or while the driver's own queue is full.
+// or 4 MiB of index lists pending, or while the driver's own queue is full. It refuses a stream
+// that is being captured.
 //
 // Bad input is refused and changes nothing. Lists in device memory are checked there: a pair with
 // an index out of range is skipped, and the transfer ends with OutOfRange. A destination that such
 // a list names twice gets bytes from either source. If the device fails during a call, the call
 // waits for what it has queued and returns the error; the destination is then undefined.
 //
-// Copies share the engine. Thread-safe. Dropping the last copy waits for its transfers.
+// Copies share the engine, which keeps both pools. Thread-safe. Dropping the last copy waits for
+// the whole device, which CUDA forbids while any of its streams is being captured.
 class TransferEngine {
  public:
   static absl::StatusOr<TransferEngine> Create(const DevicePool& device_pool,

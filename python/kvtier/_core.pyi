@@ -7,6 +7,9 @@ Ownership: a call keeps no argument, and copies lists in host memory before it r
 Order: a call touches no stream and does not wait. A `stream` of None is PyTorch's current stream
 on a GPU. On the CPU it is the calling thread, which blocks where a stream would be made to wait.
 A call that is said to block releases the GIL and answers Ctrl-C. Timeouts are in seconds.
+
+The four cache functions queue on the current stream of their tensors' GPU, and like PyTorch's own
+use the tensors until that work has run. On the CPU they block until it has.
 """
 
 import os
@@ -58,10 +61,10 @@ def reshape_and_cache(
     k_scale: _Scale = None,
     v_scale: _Scale = None,
 ) -> None:
-    """Writes rows [tokens, heads, head_size] to their slots. A negative slot is padding.
+    """Writes rows [tokens, heads, head_dim] to their slots. A negative slot is padding.
 
-    `key_cache` is [blocks, heads, head_size / x, block_size, x], and `value_cache` is
-    [blocks, heads, head_size, block_size].
+    `key_cache` is [blocks, heads, head_dim / x, block_size, x], and `value_cache` is
+    [blocks, heads, head_dim, block_size].
     """
 
 def reshape_and_cache_flash(
@@ -74,7 +77,7 @@ def reshape_and_cache_flash(
     k_scale: _Scale = None,
     v_scale: _Scale = None,
 ) -> None:
-    """The same for caches [blocks, block_size, heads, head_size] with any strides."""
+    """The same for caches [blocks, block_size, heads, head_dim] with any strides."""
 
 def concat_and_cache_mla(
     kv_c: _Tensor,
@@ -245,7 +248,7 @@ class Transfer:
         """Blocks until it has ended. Raises its error if it failed."""
 
 class TransferEngine(Closable):
-    """Moves pages or slots between two pools, which it keeps. Closing it waits for its transfers.
+    """Moves pages or slots between two pools, which it keeps. Closing it waits for the device.
 
     A transfer runs behind what `stream` holds, and behind earlier ones in its direction. `stream`
     does not wait for it until told to. A list on the GPU is read there: it is kept until the
@@ -420,8 +423,8 @@ class Step(Closable):
 class KvCache(Closable):
     """A prefix cache over all tiers: tokens in, page tables out.
 
-    It keeps its pools and its store. Once it and all its handles are closed, it waits for its
-    transfers and gives queued stores one more `store_timeout`.
+    It keeps its pools and its store. Once it and all its handles are closed, it gives queued
+    stores one more `store_timeout` and waits for the device.
     """
     def __init__(
         self,
