@@ -190,66 +190,63 @@ void StorageTier::ServeStores() {
 }
 
 void StorageTier::RunStore(const StoreJob& job, Lock& lock) {
-  int64_t lost = std::ssize(job.keys);
-  if (AwaitEvent(job.backup, lock).ok()) {
-    const std::vector<size_t> all(levels_.size(), job.keys.size());
-    lost = StoreAll(FindMissing(job, all, lock), lock);
-  }
+  const bool whole = AwaitEvent(job.backup, lock).ok();
+  const int64_t lost = whole ? StoreAll(FindMissing(job, lock), lock) : std::ssize(job.keys);
   stats_.dropped_stores += lost;
 }
 
 void StorageTier::RunRefresh(const StoreJob& job, Lock& lock) {
-  const std::vector<size_t> all(levels_.size(), job.keys.size());
-  std::vector<Missing> missing = FindMissing(job, all, lock);
-  std::vector<size_t> heads(levels_.size());
-  for (size_t level = 0; level < levels_.size(); ++level) {
-    if (levels_[level].failing) Probe(level, missing, lock);
-    if (const auto first = FirstWanted(level, missing); first != missing.end()) {
-      heads[level] = first->position;
-    }
-  }
+  const int64_t stored_before = stats_.stored_pages;
+  std::vector<Missing> missing = FindMissing(job, lock);
+  ProbeFailingLevels(missing, lock);
   StoreAll(missing, lock);
-  // What was written is now newer than the pages before it, and may have pushed them out.
-  StoreAll(FindMissing(job, heads, lock), lock);
+  if (stats_.stored_pages == stored_before) return;
+
+  // What was written is newer than the pages before it, and may have pushed them out. A second
+  // look-up mends the order, and each level gets back what it had before its first gap.
+  std::vector<Missing> displaced = FindMissing(job, lock);
+  for (size_t level = 0; level < levels_.size(); ++level) {
+    const auto gap =
+        std::ranges::find_if(missing, [&](const Missing& page) { return page.wanted[level]; });
+    Withdraw(displaced, level, gap == missing.end() ? 0 : gap->position);
+  }
+  StoreAll(displaced, lock);
 }
 
 // A full store lacks the same pages at every refresh. Sending them all each time would keep new
-// pages from the other levels. Its first is the one without which the rest are of no use.
-void StorageTier::Probe(size_t level, std::vector<Missing>& missing, Lock& lock) {
-  const auto first = FirstWanted(level, missing);
-  if (first == missing.end()) return;
-  StoreBatch({&*first, 1}, lock);
-  missing.erase(first);
-  if (!levels_[level].failing) return;
-  for (Missing& page : missing) page.wanted[level] = false;
-  std::erase_if(missing, [](const Missing& page) { return !page.wanted_anywhere(); });
+// pages from the other levels. Without its first page the rest are of no use to it.
+void StorageTier::ProbeFailingLevels(std::vector<Missing>& missing, Lock& lock) {
+  for (Missing& page : missing) {
+    bool is_probe = false;
+    for (size_t level = 0; level < levels_.size(); ++level) {
+      is_probe |= page.wanted[level] && levels_[level].failing;
+    }
+    if (!is_probe) continue;
+    StoreBatch({&page, 1}, lock);
+    for (size_t level = 0; level < levels_.size(); ++level) {
+      const bool offered = std::exchange(page.wanted[level], false);
+      if (offered && levels_[level].failing) Withdraw(missing, level, 0);
+    }
+  }
 }
 
-std::vector<StorageTier::Missing>::iterator StorageTier::FirstWanted(
-    size_t level, std::vector<Missing>& missing) {
-  return std::ranges::find_if(missing, [&](const Missing& page) { return page.wanted[level]; });
+void StorageTier::Withdraw(std::vector<Missing>& missing, size_t level, size_t from) {
+  for (Missing& page : missing) page.wanted[level] &= page.position < from;
 }
 
 // Even new pages are looked up: another rank or machine may have stored them.
-std::vector<StorageTier::Missing> StorageTier::FindMissing(const StoreJob& job,
-                                                           absl::Span<const size_t> counts,
-                                                           Lock& lock) {
-  std::vector<std::vector<absl::Status>> listed(levels_.size());
-  size_t longest = 0;
-  for (size_t level = 0; level < levels_.size(); ++level) {
-    listed[level] = Contains(*levels_[level].store, {job.keys.data(), counts[level]}, lock);
-    longest = std::max(longest, counts[level]);
-  }
-  const auto wants = [&](const PageKey& key, const absl::Status& answer) {
-    if (answer.ok()) return unreadable_.contains(key);
-    // A new page is tried even if the look-up failed, so that it is stored or counted as failed.
-    return absl::IsNotFound(answer) || job.backup != nullptr;
-  };
+std::vector<StorageTier::Missing> StorageTier::FindMissing(const StoreJob& job, Lock& lock) {
+  std::vector<std::vector<absl::Status>> listed;
+  listed.reserve(levels_.size());
+  for (const Level& level : levels_) listed.push_back(Contains(*level.store, job.keys, lock));
   std::vector<Missing> missing;
-  for (size_t i = 0; i < longest; ++i) {
+  for (size_t i = 0; i < job.keys.size(); ++i) {
     Missing page{job.keys[i], i};
     for (const std::vector<absl::Status>& answers : listed) {
-      page.wanted.push_back(i < answers.size() && wants(page.key, answers[i]));
+      // A new page is tried even if the look-up failed, so that it is stored or counted as failed.
+      page.wanted.push_back(answers[i].ok()
+                                ? unreadable_.contains(page.key)
+                                : absl::IsNotFound(answers[i]) || job.backup != nullptr);
     }
     if (page.wanted_anywhere()) missing.push_back(std::move(page));
   }
@@ -273,7 +270,7 @@ int64_t StorageTier::StoreBatch(absl::Span<const Missing> pages, Lock& lock) {
   std::vector<EntryId> entries;
   for (const Missing& page : pages) {
     const EntryId id = table.Find(page.key);
-    if (id == kNoEntry) continue;
+    if (id == kNoEntry || !page.wanted_anywhere()) continue;
     table.Hold(id);
     present.push_back(page);
     entries.push_back(id);

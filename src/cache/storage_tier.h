@@ -105,12 +105,11 @@ class StorageTier {
   void ServeStores();
   void RunStore(const StoreJob& job, Lock& lock);
   void RunRefresh(const StoreJob& job, Lock& lock);
-  // Stores the first page that a failing level wants. Unless it takes that, it wants no others.
-  void Probe(size_t level, std::vector<Missing>& missing, Lock& lock);
-  static std::vector<Missing>::iterator FirstWanted(size_t level, std::vector<Missing>& missing);
-  // Looks up the job's first `counts[level]` keys in each level.
-  std::vector<Missing> FindMissing(const StoreJob& job, absl::Span<const size_t> counts,
-                                   Lock& lock);
+  // Stores the first page that each failing level wants. Unless it takes that, it wants no others.
+  void ProbeFailingLevels(std::vector<Missing>& missing, Lock& lock);
+  // From that position on, the level wants nothing.
+  static void Withdraw(std::vector<Missing>& missing, size_t level, size_t from);
+  std::vector<Missing> FindMissing(const StoreJob& job, Lock& lock);
   // Both return how many of `pages` they could not offer.
   int64_t StoreAll(absl::Span<const Missing> pages, Lock& lock);
   int64_t StoreBatch(absl::Span<const Missing> pages, Lock& lock);

@@ -195,8 +195,8 @@ TEST_P(CacheStorage, ValkeyBehindADiskIsFilledAgainAfterAnOutageARestartAndAnExp
   ASSERT_EQ(server.Cli({"PEXPIREAT", "kvtier:" + second, "1"}), "1");
   server.Cli({"CONFIG", "RESETSTAT"});
   serve();
-  // All four pages, and then once more the one before the page that was written.
-  EXPECT_EQ(server.Info("cmdstat_touch:calls="), 4 + 1);
+  // Each page is looked up before the write, and again after it.
+  EXPECT_EQ(server.Info("cmdstat_touch:calls="), 2 * 4);
   EXPECT_EQ(server.Info("cmdstat_set:calls="), 1);
   EXPECT_EQ(found_elsewhere(), 16);
 }
@@ -248,19 +248,42 @@ TEST_P(CacheStorage, AStoreKeepsTheBeginningOfAPrefixThatIsLongerThanItself) {
   }
 }
 
-TEST_P(CacheStorage, AnEndThatIsStoredAgainIsEvictedBeforeItsBeginning) {
-  store_->capacity = 8;
-  StandIn engine = NewEngine();
-  engine.Serve(Text(1, 33), stream());
-  ASSERT_OK(engine.cache().Drain());
-  for (int page = 4; page < 8; ++page) {
-    ASSERT_OK(
-        store_->Erase({StoreKey(engine.cache(), Text(1, 32), page)}, absl::InfiniteFuture())[0]);
+TEST_P(CacheStorage, APrefixThatIsStoredAgainInPartIsStillEvictedFromItsEnd) {
+  const auto full = std::make_shared<ScriptedStore>();
+  full->before_put = [](std::string_view /*key*/) { return absl::ResourceExhaustedError("full"); };
+  for (const std::vector<int>& lost :
+       {std::vector{4, 5, 6, 7}, {0, 6, 7}, {0, 1, 2, 3, 4, 5, 6, 7}}) {
+    for (const bool stacked : {false, true}) {
+      const auto store = std::make_shared<ScriptedStore>();
+      store->capacity = 8;
+      StandIn engine = NewEngine({.device_pages = 16,
+                                  .host_pages = 64,
+                                  .storage = {stacked ? Must(StackStores({store, full})) : store}});
+      engine.Serve(Text(1, 33), stream());
+      ASSERT_OK(engine.cache().Drain());
+      for (const int page : lost) {
+        const std::string key = StoreKey(engine.cache(), Text(1, 32), page);
+        ASSERT_OK(store->Erase({key}, absl::InfiniteFuture())[0]);
+      }
+      engine.Serve(Text(1, 33), stream());
+      engine.Serve(Text(2, 9), stream());
+      EmptyMemory(engine.cache());
+      EXPECT_EQ(engine.Fetch(Text(1, 33)).sequence.hit(), (Hit{0, 0, 24}))
+          << ::testing::PrintToString(lost) << (stacked ? " stacked" : "");
+    }
   }
-  engine.Serve(Text(1, 33), stream());
-  engine.Serve(Text(2, 9), stream());
-  EmptyMemory(engine.cache());
-  EXPECT_EQ(engine.Fetch(Text(1, 33)).sequence.hit(), (Hit{0, 0, 24}));
+}
+
+TEST_P(CacheStorage, EachFailingStoreOfAStackIsOfferedOnePageWhenARequestEnds) {
+  const auto other = std::make_shared<ScriptedStore>();
+  std::atomic<int> offered = 0;
+  store_->before_put = other->before_put = [&](std::string_view /*key*/) {
+    return ++offered, absl::ResourceExhaustedError("full");
+  };
+  StandIn engine = NewEngine({.storage = {Must(StackStores({store_, other}))}});
+  engine.Serve(Text(1, 17), stream());
+  ASSERT_OK(engine.cache().Drain());
+  EXPECT_EQ(offered, 2 * (4 + 1));
 }
 
 // As a store that reads by RDMA needs, which registers that memory beforehand.
