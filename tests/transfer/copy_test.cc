@@ -260,6 +260,18 @@ TEST(CopiesOnTheCpu, APageOfManyThousandStagingBuffersMoves) {
   EXPECT_TRUE(rig.Matches());
 }
 
+// From 8 MiB on, the CPU device copies in halves and lines of its own.
+TEST(CopiesOnTheCpu, LargeTransfersMoveRowsOfAnyLength) {
+  for (const int row_bytes : {192, 1000, 1216}) {
+    const int64_t pages = 8 * kMiB / row_bytes + 1;
+    const KvGeometry geometry = Must(
+        KvGeometry::Mla({.layers = 1, .latent_dim = row_bytes / 2, .rope_dim = 0, .page_size = 1}));
+    Rig rig = Rig::Make(FreshCpuDevice(), Stream(), geometry, pages + 1);
+    ASSERT_OK(rig.Backup(Sequence(pages, pages, -1), Sequence(0, pages)).Await());
+    EXPECT_TRUE(rig.Matches()) << row_bytes;
+  }
+}
+
 TEST_P(Copies, RunsAreSplitWhereRegistrationsEnd) {
   const KvGeometry geometry = SmallMha(2, 576);
   ASSERT_EQ(geometry.page_bytes(), 72 * kKiB);
