@@ -7,7 +7,7 @@ endif()
 if(NOT TARGET spdlog::spdlog)
   find_package(spdlog REQUIRED)
 endif()
-find_package(Boost 1.74 REQUIRED)
+find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 find_package(PkgConfig REQUIRED)
 

@@ -1,9 +1,8 @@
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
@@ -31,10 +30,12 @@ absl::StatusOr<std::string> PercentDecode(absl::string_view text) {
       continue;
     }
     const absl::string_view digits = text.substr(i + 1, 2);
-    if (digits.size() != 2 || !std::all_of(digits.begin(), digits.end(), absl::ascii_isxdigit)) {
+    const char* const end = digits.data() + digits.size();
+    unsigned char byte = 0;
+    if (digits.size() != 2 || std::from_chars(digits.data(), end, byte, 16).ptr != end) {
       return InvalidArgument("a % in a store's URL needs two hex digits; write % itself as %25");
     }
-    out += absl::HexStringToBytes(digits);
+    out += static_cast<char>(byte);
     i += 2;
   }
   return out;

@@ -98,6 +98,8 @@ TEST_F(Valkey, MistakesInAUrlAreNamedWithoutItsPassword) {
            {"redis://s3cret@" + host, "user:password@"},
            {"redis://u:/s3cret@" + host, "%2F"},
            {"redis://u:s3cret%@" + host, "%25"},
+           {"redis://u:s3cret%4z@" + host, "%25"},
+           {"redis://u:s3cret%-1@" + host, "%25"},
            {good + "/s3cret", "database"},
            {good + "/-1", "database"},
            {good + "?password=s3cret", "takes prefix, expiry, connections, timeout"},
