@@ -1,10 +1,8 @@
 #include <array>
-#include <fstream>
 #include <random>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "cache/stand_in.h"
+#include "index/eviction_workloads.h"
 #include "support/real_trace.h"
 
 // Long runs of traffic. The trace's figures come from a simulator that shares no code with kvtier.
@@ -13,29 +11,11 @@ namespace {
 
 constexpr int64_t kBlockTokens = 512;
 
-struct TracedRequest {
-  int64_t tokens = 0;
-  std::vector<Token> blocks;
-};
-
-// Each line's numbers are the time, the input and output lengths, and the block ids.
-std::vector<TracedRequest> ReadTrace(const std::string& path) {
-  std::ifstream file(path);
-  std::vector<TracedRequest> trace;
-  for (std::string line; std::getline(file, line);) {
-    std::vector<Token> numbers;
-    for (const absl::string_view word : absl::StrSplit(line, absl::ByAnyChar(" ,[]}"))) {
-      if (Token number = 0; absl::SimpleAtoi(word, &number)) numbers.push_back(number);
-    }
-    trace.push_back({numbers.at(1), {numbers.begin() + 3, numbers.end()}});
-  }
-  return trace;
-}
-
-Tokens PromptOf(const TracedRequest& request) {
+Tokens TokensOf(const Prompt& prompt) {
   Tokens tokens;
-  for (const Token block : request.blocks) tokens.insert(tokens.end(), kBlockTokens, block);
-  tokens.resize(request.tokens);
+  for (const Passage& passage : prompt) {
+    tokens.insert(tokens.end(), passage.tokens, static_cast<Token>(passage.id));
+  }
   return tokens;
 }
 
@@ -61,9 +41,9 @@ TEST(ConversationTrace, LruGivesTheSimulatorsHitsInEachTier) {
   GTEST_SKIP() << "too slow under a sanitizer";
 #endif
   if (!RealTrace()) GTEST_SKIP() << kNoRealTrace;
-  const std::vector<TracedRequest> trace = ReadTrace(*RealTrace());
+  const Workload trace = ReadTrace(*RealTrace());
   const KvCache cache = MakeTinyCache(kBlockTokens, 500, 10000, EvictionPolicy::kLru);
-  for (const TracedRequest& request : trace) Prefill(cache, PromptOf(request));
+  for (const Prompt& prompt : trace) Prefill(cache, TokensOf(prompt));
   const CacheStats stats = cache.stats();
   EXPECT_EQ(stats.input_tokens, 144793823);
   EXPECT_EQ(stats.device.hit_tokens, 6228480);
