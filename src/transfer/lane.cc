@@ -24,14 +24,16 @@ const char* NameOf(Direction direction) {
 
 absl::StatusOr<LaneStreams> CreateStreams(Backend& backend, Direction direction) {
   // High priority, because the link idles while a kernel of ours waits behind the model's.
-  const auto create = [&](const char* job) {
+  const auto create = [&](absl::string_view job) {
     return backend.CreateStream(StreamPriority::kHigh,
                                 absl::StrCat(NameOf(direction), " ", job).c_str());
   };
   LaneStreams streams;
   KVTIER_ASSIGN_OR_RETURN(streams.link[0], create("link 0"));
   KVTIER_ASSIGN_OR_RETURN(streams.link[1], create("link 1"));
-  KVTIER_ASSIGN_OR_RETURN(streams.staging, create("staging"));
+  for (int i = 0; i < (direction == Direction::kLoad ? kScatterStreams : kGatherStreams); ++i) {
+    KVTIER_ASSIGN_OR_RETURN(streams.staging.emplace_back(), create(absl::StrCat("staging ", i)));
+  }
   return streams;
 }
 
@@ -93,9 +95,8 @@ absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
   progress.fault = completions_.WaitForRoom(request.direction);
   if (absl::Status status = QueueBatches(request, lists, progress); !status.ok()) {
     // There may be no event to hand to the caller, so the work that was queued ends here.
-    for (const Stream own : {streams_.link[0], streams_.link[1], streams_.staging}) {
-      backend_.Synchronize(own).IgnoreError();
-    }
+    for (const Stream own : streams_.link) backend_.Synchronize(own).IgnoreError();
+    for (const Stream own : streams_.staging) backend_.Synchronize(own).IgnoreError();
     return status;
   }
 

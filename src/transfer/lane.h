@@ -56,7 +56,7 @@ class Lane {
 
   std::mutex mutex_;
   TableRing tables_;
-  std::vector<bool> seen_;
+  std::vector<uint64_t> seen_;
   int last_link_ = 0;
   EventPtr last_end_;
 };

@@ -15,28 +15,46 @@ bool KeepsTheLinkBusy(const Estimate& estimate) {
   return estimate.piece_bytes >= kMinCopyRowBytes && estimate.mean_copy_bytes >= kMinCopyBytes;
 }
 
+// Of all layers together.
+double BytesOf(const Topology& topology, const CheckedLists& lists) {
+  double page_bytes = 0;
+  for (const PlanePair& plane : topology.planes) page_bytes += plane.page_bytes;
+  return page_bytes / topology.page_size * lists.tokens;
+}
+
+// The route on `candidate`, if the engine's `path` and the lists allow one.
+std::optional<Route> RouteOn(CopyPath candidate, const Topology& topology, Direction direction,
+                             const CheckedLists& lists, CopyPath path, int64_t step_bytes) {
+  if ((path != CopyPath::kAuto && path != candidate) ||
+      (candidate != CopyPath::kMapped && !lists.host.in_host_memory()) ||
+      (candidate == CopyPath::kDirect && !lists.device.in_host_memory())) {
+    return std::nullopt;
+  }
+  // With more runs than this the copies would be too short to be chosen, so listing them all would
+  // only delay the transfer.
+  const int64_t max_runs =
+      path == CopyPath::kAuto
+          ? std::max<int64_t>(kFewCopies, BytesOf(topology, lists) / kMinCopyBytes)
+          : lists.tokens;
+  return Route::Make(topology, lists, direction, candidate, step_bytes, max_runs);
+}
+
 class Planner {
  public:
   Planner(const Topology& topology, const Request& request, const CheckedLists& lists,
           CopyPath path, int64_t stage_bytes)
-      : topology_(topology), request_(request), lists_(lists) {
-    const auto allows = [&](CopyPath candidate) {
-      return path == CopyPath::kAuto || path == candidate;
-    };
-    if (allows(CopyPath::kMapped)) {
-      mapped_.emplace(topology, lists, request.direction, CopyPath::kMapped, kMappedStepBytes);
-    }
-    if (allows(CopyPath::kStaged) && lists.host.in_host_memory()) {
-      staged_.emplace(topology, lists, request.direction, CopyPath::kStaged, stage_bytes);
-    }
-    if (allows(CopyPath::kDirect) && lists.host.in_host_memory() && lists.device.in_host_memory()) {
-      direct_.emplace(topology, lists, request.direction, CopyPath::kDirect, kDirectStepBytes);
-    }
-  }
+      : topology_(topology),
+        request_(request),
+        lists_(lists),
+        mapped_(
+            RouteOn(CopyPath::kMapped, topology, request.direction, lists, path, kMappedStepBytes)),
+        staged_(RouteOn(CopyPath::kStaged, topology, request.direction, lists, path, stage_bytes)),
+        direct_(RouteOn(CopyPath::kDirect, topology, request.direction, lists, path,
+                        kDirectStepBytes)) {}
 
   // Groups start small, so that the first layer comes early, and double only as far as their pieces
   // require: the model's last layers cannot start until the whole last group is there.
-  Plan Make() {
+  Plan Make() const {
     const auto [begin, end] = request_.layers;
     int size = request_.layer_by_layer ? SmallestGroup() : end - begin;
     const int largest = request_.layer_by_layer ? LargestGroup(size) : size;
@@ -55,20 +73,29 @@ class Planner {
   }
 
   int SmallestGroup() const {
-    double bytes = 0;
-    for (const PlanePair& plane : topology_.planes) bytes += plane.page_bytes;
-    const double layer_bytes = bytes / topology_.page_size * lists_.tokens / topology_.layers;
+    const double layer_bytes = BytesOf(topology_, lists_) / topology_.layers;
     return static_cast<int>(std::clamp<double>(kMinGroupBytes / layer_bytes, 1, topology_.layers));
   }
 
-  int LargestGroup(int smallest) const {
+  // The smallest group with the widest useful rows, or 0 if no group suits the staged path.
+  int LargestStagedGroup(int smallest) const {
     const int layers = request_.layers.end - request_.layers.begin;
-    if (staged_) {
-      for (int size = smallest; size <= std::max<int>(smallest, layers / kMaxGroupShare);
-           size *= 2) {
-        if (KeepsTheLinkBusy(staged_->EstimateFor(FirstLayers(size)))) return size;
+    int best = 0;
+    int64_t best_row_bytes = 0;
+    for (int size = smallest; size <= std::max<int>(smallest, layers / kMaxGroupShare) &&
+                              best_row_bytes < kWideCopyRowBytes;
+         size *= 2) {
+      const Estimate estimate = staged_->EstimateFor(FirstLayers(size));
+      if (KeepsTheLinkBusy(estimate) && estimate.piece_bytes > best_row_bytes) {
+        best = size;
+        best_row_bytes = estimate.piece_bytes;
       }
     }
+    return best;
+  }
+
+  int LargestGroup(int smallest) const {
+    if (const int size = staged_ ? LargestStagedGroup(smallest) : 0; size > 0) return size;
     int size = smallest;
     if (!mapped_) return size;
     // In some layouts more layers make no longer pieces.
@@ -78,7 +105,7 @@ class Planner {
     return size;
   }
 
-  Route& RouteFor(LayerRange group) {
+  const Route& RouteFor(LayerRange group) const {
     if (!mapped_) return staged_ ? *staged_ : *direct_;
     if (direct_) {
       const Estimate direct = direct_->EstimateFor(group);
@@ -93,13 +120,13 @@ class Planner {
   const Topology& topology_;
   const Request& request_;
   const CheckedLists& lists_;
-  std::optional<Route> mapped_;
-  std::optional<Route> staged_;
-  std::optional<Route> direct_;
+  const std::optional<Route> mapped_;
+  const std::optional<Route> staged_;
+  const std::optional<Route> direct_;
 };
 
 // Whole steps take the link's two streams in turn, so one of them may get most of the copies. A
-// step's launches count there too, as a margin for its events, and all together on the staging
+// step's launches count there too, as a margin for its events, and all together on one staging
 // stream.
 bool FitsTheDriversQueues(const Plan& plan) {
   std::array<int64_t, 2> on_link = {};

@@ -62,15 +62,16 @@ absl::StatusOr<CheckedList> CheckList(const char* name, const IndexList& list, I
 
 // `scale` turns an entry's position and value back into the caller's.
 absl::Status CheckDistinct(const char* name, const std::vector<int32_t>& entries, int64_t scale,
-                           std::vector<bool>& seen) {
+                           std::vector<uint64_t>& seen) {
   size_t marked = 0;
   for (; marked < entries.size(); ++marked) {
-    const size_t entry = entries[marked];
-    if (entry >= seen.size()) seen.resize(entry + 1);
-    if (seen[entry]) break;
-    seen[entry] = true;
+    const uint32_t entry = entries[marked];
+    if (entry / 64 >= seen.size()) seen.resize(entry / 64 + 1);
+    uint64_t& word = seen[entry / 64];
+    if ((word >> entry % 64 & 1) != 0) break;
+    word |= uint64_t{1} << entry % 64;
   }
-  for (size_t i = 0; i < marked; ++i) seen[entries[i]] = false;
+  for (size_t i = 0; i < marked; ++i) seen[static_cast<uint32_t>(entries[i]) / 64] = 0;
   if (marked == entries.size()) return absl::OkStatus();
   return InvalidArgument(name, "[", marked * scale, "] is ", entries[marked] * scale,
                          ", a destination that is listed twice");
@@ -95,7 +96,7 @@ CheckedList CheckedList::Slice(int64_t first_token, int64_t tokens) const {
 }
 
 absl::StatusOr<CheckedLists> Check(const Request& request, const Topology& topology, CopyPath path,
-                                   std::vector<bool>& seen) {
+                                   std::vector<uint64_t>& seen) {
   KVTIER_RETURN_IF_ERROR(CheckRange("layers.begin", request.layers.begin, 0, topology.layers - 1));
   KVTIER_RETURN_IF_ERROR(
       CheckRange("layers.end", request.layers.end, request.layers.begin + 1, topology.layers));

@@ -44,8 +44,8 @@ struct CheckedLists {
 };
 
 // Refuses a request that is wrong, or that `path` cannot serve. `seen` is scratch space that is
-// kept between calls, all false.
+// kept between calls: a bit for each destination, all zero.
 absl::StatusOr<CheckedLists> Check(const Request& request, const Topology& topology, CopyPath path,
-                                   std::vector<bool>& seen);
+                                   std::vector<uint64_t>& seen);
 
 }  // namespace kvtier::internal

@@ -30,36 +30,31 @@ MoveList MoveListOf(const CheckedList& list, const PoolShape& pool, int page_siz
 
 }  // namespace
 
-template <typename Visit>
-void Route::ForEachRun(Visit visit) const {
+void Route::ListRuns(int64_t max_runs) {
   const int page_size = topology_.page_size;
   const bool direct = path_ == CopyPath::kDirect;
   const bool crosses_pages =
       unit_tokens_ == page_size ||
       (topology_.host.linear_slots && (!direct || topology_.device.linear_slots));
-  const auto follows = [&](int32_t slot, int32_t first_slot, int32_t tokens) {
-    return slot == first_slot + tokens && (crosses_pages || slot % page_size != 0);
-  };
   const int stride = direct ? std::min(lists_.host.tokens_per_entry, lists_.device.tokens_per_entry)
                             : lists_.host.tokens_per_entry;
-  const int units_per_stride = stride / unit_tokens_;
-  Run run;
-  for (int32_t token = 0; token < lists_.tokens; token += stride) {
-    const int32_t host = lists_.host.SlotAt(token);
-    const int32_t device = direct ? lists_.device.SlotAt(token) : 0;
-    const int32_t tokens = run.units * unit_tokens_;
-    if (!follows(host, run.host_slot, tokens) ||
-        (direct && !follows(device, run.device_slot, tokens))) {
-      if (run.units > 0) visit(run);
-      run = {run.first_unit + run.units, 0, host, device};
-    }
-    run.units += units_per_stride;
+  const auto follows = [&](int32_t slot, int32_t expected) {
+    return slot == expected && (crosses_pages || slot % page_size != 0);
+  };
+  for (int32_t first = 0, end = 0; first < lists_.tokens && std::ssize(runs_) <= max_runs;
+       first = end) {
+    const int32_t host = lists_.host.SlotAt(first);
+    const int32_t device = direct ? lists_.device.SlotAt(first) : 0;
+    do {
+      end += stride;
+    } while (end < lists_.tokens && follows(lists_.host.SlotAt(end), host + (end - first)) &&
+             (!direct || follows(lists_.device.SlotAt(end), device + (end - first))));
+    runs_.push_back({first / unit_tokens_, (end - first) / unit_tokens_, host, device});
   }
-  visit(run);
 }
 
 Route::Route(const Topology& topology, const CheckedLists& lists, Direction direction,
-             CopyPath path, int64_t step_bytes)
+             CopyPath path, int64_t step_bytes, int64_t max_runs)
     : topology_(topology),
       lists_(lists),
       direction_(direction),
@@ -77,11 +72,15 @@ Route::Route(const Topology& topology, const CheckedLists& lists, Direction dire
       path == CopyPath::kStaged && host_pages && topology.largest_plane_page_bytes <= step_bytes;
   unit_tokens_ = stages_pages ? page_size : item_tokens_;
   units_ = lists.tokens / unit_tokens_;
-  if (path == CopyPath::kMapped) {
-    run_count_ = units_;
-  } else {
-    ForEachRun([this](const Run&) { ++run_count_; });
-  }
+  if (path != CopyPath::kMapped) ListRuns(max_runs);
+}
+
+std::optional<Route> Route::Make(const Topology& topology, const CheckedLists& lists,
+                                 Direction direction, CopyPath path, int64_t step_bytes,
+                                 int64_t max_runs) {
+  Route route(topology, lists, direction, path, step_bytes, max_runs);
+  if (std::ssize(route.runs_) > max_runs) return std::nullopt;
+  return route;
 }
 
 int64_t Route::BytesOf(const PlanePair& plane, int tokens) const {
@@ -218,15 +217,16 @@ void Route::AppendCopies(const Bundle& bundle, const Run& run, int64_t staged_un
 
 Estimate Route::EstimateFor(LayerRange layers) const {
   const std::vector<const PlanePair*> planes = PlanesOf(layers);
+  const int64_t run_count = path_ == CopyPath::kMapped ? units_ : std::ssize(runs_);
   Estimate estimate{.piece_bytes = std::numeric_limits<int64_t>::max()};
   int64_t bytes = 0;
   std::vector<DmaCopy> copies;
   for (const Bundle& bundle : BundlesOf(planes)) {
-    const int64_t units = std::min(units_ / run_count_, bundle.units_per_step);
+    const int64_t units = std::min(units_ / run_count, bundle.units_per_step);
     copies.clear();
     AppendCopies(bundle, {.units = static_cast<int32_t>(units)}, 0, copies);
     estimate.copies +=
-        std::ssize(copies) * std::max(run_count_, DivideUp(units_, bundle.units_per_step));
+        std::ssize(copies) * std::max(run_count, DivideUp(units_, bundle.units_per_step));
     for (const DmaCopy& copy : copies)
       estimate.piece_bytes = std::min(estimate.piece_bytes, copy.width);
     bytes += bundle.unit_bytes * units_;
@@ -235,10 +235,7 @@ Estimate Route::EstimateFor(LayerRange layers) const {
   return estimate;
 }
 
-void Route::AddSteps(LayerRange layers, Plan& plan) {
-  if (path_ != CopyPath::kMapped && runs_.empty()) {
-    ForEachRun([this](const Run& run) { runs_.push_back(run); });
-  }
+void Route::AddSteps(LayerRange layers, Plan& plan) const {
   const int items_per_unit = unit_tokens_ / item_tokens_;
   const std::vector<const PlanePair*> planes = PlanesOf(layers);
   for (const Bundle& bundle : BundlesOf(planes)) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -22,12 +23,13 @@ struct Estimate {
 class Route {
  public:
   // The arguments outlive the route, and the lists suit the path. A step moves at most
-  // `step_bytes`.
-  Route(const Topology& topology, const CheckedLists& lists, Direction direction, CopyPath path,
-        int64_t step_bytes);
+  // `step_bytes`. There is no route if the copy engine would meet more than `max_runs` runs.
+  static std::optional<Route> Make(const Topology& topology, const CheckedLists& lists,
+                                   Direction direction, CopyPath path, int64_t step_bytes,
+                                   int64_t max_runs);
 
   Estimate EstimateFor(LayerRange layers) const;
-  void AddSteps(LayerRange layers, Plan& plan);
+  void AddSteps(LayerRange layers, Plan& plan) const;
 
  private:
   // Units that are neighbours in the host pool, and on the direct path in the device pool too.
@@ -53,8 +55,11 @@ class Route {
     int64_t units_per_step = 0;
   };
 
-  template <typename Visit>
-  void ForEachRun(Visit visit) const;
+  Route(const Topology& topology, const CheckedLists& lists, Direction direction, CopyPath path,
+        int64_t step_bytes, int64_t max_runs);
+
+  // Stops once it has more than `max_runs`.
+  void ListRuns(int64_t max_runs);
   int64_t BytesOf(const PlanePair& plane, int tokens) const;
   int64_t UnitStride(const StripSide& side) const;
   bool Continues(const Band& band, const PlanePair& plane) const;
@@ -73,8 +78,7 @@ class Route {
   int item_tokens_ = 1;  // what the kernel counts in
   int unit_tokens_ = 1;
   int64_t units_ = 0;
-  int64_t run_count_ = 0;
-  std::vector<Run> runs_;  // listed when the first copies are made
+  std::vector<Run> runs_;  // none on the mapped path
 };
 
 }  // namespace kvtier::internal

@@ -31,6 +31,7 @@ absl::Status StepQueuer::Queue(const Step& step) {
   KVTIER_RETURN_IF_ERROR(TakeTurn(step.path));
   if (step.path == CopyPath::kDirect) return QueueCopies(step, nullptr);
   if (step.path == CopyPath::kMapped) return QueueLaunches(step, nullptr, link_stream());
+  staging_ = (staging_ + 1) % std::ssize(streams_.staging);
   const int stage = std::exchange(next_stage_, (next_stage_ + 1) % ring_.size());
   return load_ ? QueueStagedLoad(step, ring_[stage], drained_[stage])
                : QueueStagedBackup(step, ring_[stage], drained_[stage]);
@@ -42,11 +43,11 @@ absl::StatusOr<EventPtr> StepQueuer::Join(Timing timing) {
   }
   if (last_path_ != CopyPath::kStaged) {
     KVTIER_ASSIGN_OR_RETURN(const EventPtr link_done, LinkDone());
-    KVTIER_RETURN_IF_ERROR(backend_.Wait(streams_.staging, link_done));
+    KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), link_done));
   } else if (timing == Timing::kUntimed) {
     return last_scatter_;
   }
-  return backend_.Record(streams_.staging, timing);
+  return backend_.Record(staging_stream(), timing);
 }
 
 absl::Status StepQueuer::TakeTurn(CopyPath path) {
@@ -71,18 +72,23 @@ absl::Status StepQueuer::QueueStagedLoad(const Step& step, std::byte* buffer, Ev
   if (drained) KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), drained));
   KVTIER_RETURN_IF_ERROR(QueueCopies(step, buffer));
   KVTIER_ASSIGN_OR_RETURN(const EventPtr filled, LinkDone());
-  KVTIER_RETURN_IF_ERROR(backend_.Wait(streams_.staging, filled));
-  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, streams_.staging));
-  KVTIER_ASSIGN_OR_RETURN(drained, backend_.Record(streams_.staging, Timing::kUntimed));
+  KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), filled));
+  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, staging_stream()));
+  // The layers also need the scatters on the other stream, of which the one before is the last.
+  static_assert(kScatterStreams == 2);
+  if (step.completes_layers != 0 && last_scatter_) {
+    KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), last_scatter_));
+  }
+  KVTIER_ASSIGN_OR_RETURN(drained, backend_.Record(staging_stream(), Timing::kUntimed));
   last_scatter_ = drained;
   return absl::OkStatus();
 }
 
 absl::Status StepQueuer::QueueStagedBackup(const Step& step, std::byte* buffer, EventPtr& drained) {
-  KVTIER_RETURN_IF_ERROR(backend_.Wait(streams_.staging, drained ? drained : start_));
-  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, streams_.staging));
+  KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), drained ? drained : start_));
+  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, staging_stream()));
   KVTIER_ASSIGN_OR_RETURN(const EventPtr filled,
-                          backend_.Record(streams_.staging, Timing::kUntimed));
+                          backend_.Record(staging_stream(), Timing::kUntimed));
   KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), filled));
   KVTIER_RETURN_IF_ERROR(QueueCopies(step, buffer));
   KVTIER_ASSIGN_OR_RETURN(drained, LinkDone());

@@ -13,9 +13,9 @@ namespace kvtier::internal {
 struct LaneStreams {
   // For all that crosses the link.
   std::array<OwnedStream, 2> link;
-  // For gathers and scatters. They wait for the model's running kernel, and must not hold up the
-  // link meanwhile.
-  OwnedStream staging;
+  // For gathers and scatters, which take them in turn. They wait for the model's running kernel,
+  // and must not hold up the link meanwhile.
+  std::vector<OwnedStream> staging;
 };
 
 // What a plan's launches lack.
@@ -41,7 +41,7 @@ class StepQueuer {
              Direction direction, int link, EventPtr start, const LaunchContext& context);
 
   absl::Status Queue(const Step& step);
-  // The point behind all steps so far.
+  // The point behind all steps so far. The last of them completes layers.
   absl::StatusOr<EventPtr> Join(Timing timing);
 
   // The link stream that the last step took.
@@ -49,6 +49,7 @@ class StepQueuer {
 
  private:
   Stream link_stream() const { return streams_.link[link_]; }
+  Stream staging_stream() const { return streams_.staging[staging_]; }
   absl::Status TakeTurn(CopyPath path);
   // The point behind all that the link has been given.
   absl::StatusOr<EventPtr> LinkDone();
@@ -65,6 +66,7 @@ class StepQueuer {
   const EventPtr start_;
   const LaunchContext context_;
   int link_;
+  int staging_ = 0;
   CopyPath last_path_ = CopyPath::kAuto;  // until the first step
   EventPtr link_done_;                    // if it has been recorded since the last step
   EventPtr last_scatter_;

@@ -15,6 +15,12 @@ namespace kvtier::internal {
 inline constexpr int kLoadStages = 3;
 inline constexpr int kBackupStages = 2;
 
+// Each of these streams gets one kernel in between two of the model's, but each stream that waits
+// slows the link. With 1, 2 and 3 for loads, a layer-wise load gave 0.97, 0.94 and 0.92 of the
+// link, and kept 0.75, 0.85 and 0.85 of it beside a prefill.
+inline constexpr int kScatterStreams = 2;
+inline constexpr int kGatherStreams = 1;
+
 // The model's own copy waits for one step: 73 us at 4 MiB (51.7 GB/s), 250 us at 16 MiB (54.3
 // GB/s).
 inline constexpr int64_t kDirectStepBytes = 14 * kMiB;
@@ -25,8 +31,13 @@ inline constexpr int64_t kMappedStepBytes = 256 * kMiB;
 // Copies of 512 KiB give 41.6 GB/s and of 2 MiB 51.0, which is what the mapped kernel gives.
 inline constexpr int64_t kMinCopyBytes = 2 * kMiB;
 
-// A 2D copy gives 34 to 43 GB/s with rows of up to 2 KiB, and 54.7 with rows of 32 KiB.
-inline constexpr int64_t kMinCopyRowBytes = 16 * kKiB;
+// Beside a model's GEMMs, a 2D copy with rows of 16 KiB gives about 30 GB/s, less than the mapped
+// kernel, and with rows of 32 KiB 44.
+inline constexpr int64_t kMinCopyRowBytes = 32 * kKiB;
+
+// Groups of layers grow until their rows are this wide. A layer-wise load and GEMMs of the same
+// length took 1.23 of either alone with rows of 36 KiB, and 1.17 with rows of 72 KiB.
+inline constexpr int64_t kWideCopyRowBytes = 64 * kKiB;
 
 // A copy costs about 3 us, so this many cost no more than a table upload and a launch.
 inline constexpr int64_t kFewCopies = 4;

@@ -162,6 +162,33 @@ TEST_P(Order, TheLinkFillsThreeBuffersWhileTheFirstScatterWaits) {
   EXPECT_TRUE(rig.Matches());
 }
 
+TEST_P(Order, AScatterPassesTheOneBeforeButItsLayerWaitsForBoth) {
+  const FaultyDevice faulty(device());
+  // Each layer is 4 MiB, and takes two steps.
+  Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(2, 4096), 16,
+                      {.staging_bytes = 10 * kMiB, .path = CopyPath::kStaged});
+  for (const int held : {0, 1, 2, 3}) {
+    SCOPED_TRACE(held);
+    std::optional<Hold> hold;
+    std::vector<Event> could_start;
+    faulty.SetHook([&](const CallInfo& call) {
+      if (call.call != Call::kMove) return absl::OkStatus();
+      if (std::ssize(could_start) == held) hold.emplace(device(), call.stream);
+      could_start.push_back(Must(device().Record(call.stream)));
+      return absl::OkStatus();
+    });
+    const Transfer load = rig.Load(Sequence(0, 16), Sequence(15, 16, -1));
+    faulty.SetHook(nullptr);
+    ASSERT_EQ(could_start.size(), 4);
+    if (held % 2 == 0) EXPECT_OK(could_start[held + 1].Await(absl::Seconds(5)));
+    ASSERT_OK(load.WaitLayer(held / 2, stream()));
+    const Event arrived = Must(device().Record(stream()));
+    EXPECT_TRUE(Fails(arrived.Await(absl::Milliseconds(100)), absl::StatusCode::kDeadlineExceeded));
+    hold.reset();
+    EXPECT_TRUE(rig.Matches());
+  }
+}
+
 TEST_P(Order, ALayerWaitsForEveryStepOfAPlanThatMixesPaths) {
   constexpr int kLayers = 17;
   constexpr int64_t kPages = 272;
@@ -169,7 +196,7 @@ TEST_P(Order, ALayerWaitsForEveryStepOfAPlanThatMixesPaths) {
   faulty.PlanAsForAGpu();
   // One layer of a page is too short for DMA and two are not, so the first two layers and the last
   // go through the mapped kernel, and seven pairs between them are staged.
-  Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(kLayers, 128), kPages);
+  Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(kLayers, 256), kPages);
   const Indices host = Sequence(0, kPages);
   const int64_t plane_bytes = rig.device_pool.bytes() / (2 * kLayers);
   int64_t rotation = 0;

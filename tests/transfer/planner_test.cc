@@ -47,7 +47,7 @@ Indices Shuffled(int64_t count, uint64_t seed) {
 Plan PlanLoad(const internal::Topology& topology, const Indices& host, const Indices& device) {
   const internal::Request request{Direction::kLoad,     device, host, IndexUnit::kPages,
                                   {0, topology.layers}, true};
-  std::vector<bool> seen;
+  std::vector<uint64_t> seen;
   const internal::CheckedLists lists =
       Must(internal::Check(request, topology, CopyPath::kAuto, seen));
   Plan plan = internal::MakePlan(topology, request, lists, CopyPath::kAuto, kStageBytes);
@@ -89,12 +89,20 @@ TEST(Planner, HostRunsAreStagedALayerAtATime) {
 }
 
 TEST(Planner, NarrowLayersAreGroupedButTheFirstComesAlone) {
-  const std::vector<int> ends =
-      GroupEnds(PlanLoad(GpuTopology(80, 256), Sequence(0, 1638), Shuffled(1638, 1)));
-  EXPECT_EQ(ends.front(), 1);
-  EXPECT_EQ(ends.back(), 80);
-  EXPECT_LT(ends.size(), 50);
-  EXPECT_GT(ends.size(), 8);
+  const Plan plan = PlanLoad(GpuTopology(80, 256), Sequence(0, 1638), Shuffled(1638, 1));
+  // Eight layers make rows of 64 KiB.
+  EXPECT_THAT(GroupEnds(plan),
+              ::testing::ElementsAre(1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80));
+  for (const Step& step : plan.steps) {
+    for (const internal::DmaCopy& copy : step.copies) EXPECT_GE(copy.width, 32 * kKiB);
+  }
+  EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
+}
+
+TEST(Planner, GroupsStopAtAnEighthOfTheLayersEvenIfTheirRowsCouldBeWider) {
+  const Plan plan = PlanLoad(GpuTopology(32, 256), Sequence(0, 4096), Shuffled(4096, 1));
+  EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(1, 2, 4, 8, 12, 16, 20, 24, 28, 32));
+  EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
 }
 
 TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
