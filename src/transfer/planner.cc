@@ -59,10 +59,15 @@ class Planner {
     int size = request_.layer_by_layer ? SmallestGroup() : end - begin;
     const int largest = request_.layer_by_layer ? LargestGroup(size) : size;
     Plan plan;
-    for (int layer = begin; layer < end; layer += size) {
+    for (int layer = begin; layer < end;) {
       size = std::clamp(layer - begin, size, largest);
-      const LayerRange group = {layer, std::min(layer + size, end)};
+      const int rest = end - layer;
+      // The largest groups share the rest evenly. A short last one could need the mapped kernel,
+      // which holds up a GEMM that wants the whole card.
+      const int count = size == largest ? rest / std::max(1, rest / size) : std::min(size, rest);
+      const LayerRange group = {layer, layer + count};
       RouteFor(group).AddSteps(group, plan);
+      layer = group.end;
     }
     return plan;
   }

@@ -190,15 +190,20 @@ TEST_P(Order, AScatterPassesTheOneBeforeButItsLayerWaitsForBoth) {
 }
 
 TEST_P(Order, ALayerWaitsForEveryStepOfAPlanThatMixesPaths) {
-  constexpr int kLayers = 17;
   constexpr int64_t kPages = 272;
+  constexpr int64_t kPageBytes = 8 * kKiB;
   const FaultyDevice faulty(device());
   faulty.PlanAsForAGpu();
-  // One layer of a page is too short for DMA and two are not, so the first two layers and the last
-  // go through the mapped kernel, and seven pairs between them are staged.
-  Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(kLayers, 256), kPages);
+  // One layer of a page is too short for DMA and two are not, unless they are the narrow last two.
+  // So both ends go through the mapped kernel, and seven pairs between them are staged.
+  std::vector<PlaneSpec> planes(36, {.page_bytes = kPageBytes, .token_rows = true});
+  for (int i = 0; i < std::ssize(planes); ++i) {
+    planes[i].layer = i / 2;
+    if (planes[i].layer >= 16) planes[i].page_bytes /= 2;
+  }
+  Rig rig = Rig::Make(faulty.device(), stream(),
+                      Must(KvGeometry::FromPlanes(planes, DType::kFloat16, 16)), kPages);
   const Indices host = Sequence(0, kPages);
-  const int64_t plane_bytes = rig.device_pool.bytes() / (2 * kLayers);
   int64_t rotation = 0;
   for (const auto& [held_launch, layer] : {std::pair{1, 1}, {2, 3}, {8, 15}, {8, 16}, {9, 16}}) {
     SCOPED_TRACE(absl::StrCat("launch ", held_launch, ", layer ", layer));
@@ -217,13 +222,13 @@ TEST_P(Order, ALayerWaitsForEveryStepOfAPlanThatMixesPaths) {
     const Event arrived = Must(device().Record(stream()));
     EXPECT_TRUE(Fails(arrived.Await(absl::Milliseconds(100)), absl::StatusCode::kDeadlineExceeded));
     hold.reset();
-    EXPECT_TRUE(SameBytes(
-        Download(device(), rig.device_pool.planes()[2 * layer].base, plane_bytes, stream()),
-        rig.device.Plane(2 * layer)));
+    EXPECT_TRUE(SameBytes(Download(device(), rig.device_pool.planes()[2 * layer].base,
+                                   kPages * planes[2 * layer].page_bytes, stream()),
+                          rig.device.Plane(2 * layer)));
     ASSERT_OK(load.Await());
   }
   EXPECT_TRUE(rig.Matches());
-  EXPECT_EQ(rig.engine.stats().load.mapped_bytes, 5 * 6 * plane_bytes);
+  EXPECT_EQ(rig.engine.stats().load.mapped_bytes, 5 * 6 * kPages * kPageBytes);
 }
 
 TEST_P(Order, TablesAreNotOverwrittenWhileATransferStillNeedsThem) {

@@ -105,6 +105,12 @@ TEST(Planner, GroupsStopAtAnEighthOfTheLayersEvenIfTheirRowsCouldBeWider) {
   EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
 }
 
+TEST(Planner, LayersThatAreLeftOverJoinTheLastGroups) {
+  const Plan plan = PlanLoad(GpuTopology(34, 512), Sequence(0, 1024), Shuffled(1024, 1));
+  EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(1, 2, 4, 8, 12, 16, 20, 24, 29, 34));
+  EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
+}
+
 TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
   EXPECT_THAT(PlanLoad(GpuTopology(80, 256), Shuffled(1638, 2), Shuffled(1638, 1)).steps,
               AllOn(CopyPath::kMapped));
