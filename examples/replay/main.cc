@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <exception>
 
@@ -80,6 +81,8 @@ absl::StatusOr<ExitStatus> Run(int argc, const char* const* argv) {
 
 int main(int argc, char** argv) {
   namespace replay = kvtier::replay;
+  // With CUDA's default of 8 hardware queues, a load can share one with the model and wait for it.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
   try {
     const absl::StatusOr<replay::ExitStatus> outcome = replay::Run(argc, argv);
     if (outcome.ok()) return *outcome;
