@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 
 #include "runtime/host_device.h"
 
@@ -20,6 +21,8 @@ KVTIER_HOST_DEVICE void Report(const IndexFault& fault, IndexFault* to) {
       make_int4(static_cast<int>(fault.value), static_cast<int>(fault.value >> 32), fault.position,
                 fault.list);
 #else
+  static std::mutex mutex;  // kernels on different streams may share a record
+  const std::lock_guard lock(mutex);
   *to = fault;
 #endif
 }

@@ -1,3 +1,4 @@
+#include "absl/strings/match.h"
 #include "transfer/rig.h"
 
 namespace kvtier::test {
@@ -64,6 +65,20 @@ TEST_P(BadInput, AnIndexOutOfRangeOnTheDeviceIsSkippedAndReported) {
       EXPECT_TRUE(rig.Matches());
     }
   }
+}
+
+TEST_P(BadInput, OfManyBadIndicesOneIsReportedWithItsOwnPosition) {
+  constexpr int64_t kPages = 64;
+  const Rig rig = Rig::Make(device(), stream(), SmallMha(), kPages,
+                            {.staging_bytes = 32 * kKiB, .path = CopyPath::kStaged});
+  const PlacedList list(device(), stream(), Sequence(1000, kPages), true);
+  const absl::Status status = Must(rig.engine.Load(Sequence(0, kPages), list, stream())).Await();
+  int positions_named = 0;
+  for (int i = 0; i < kPages; ++i) {
+    positions_named += absl::StrContains(status.message(), absl::StrCat("[", i, "] is ", 1000 + i));
+  }
+  EXPECT_EQ(positions_named, 1) << status;
+  EXPECT_TRUE(rig.Matches());
 }
 
 TEST_P(BadInput, AForcedPathRefusesListsThatItCannotRead) {
