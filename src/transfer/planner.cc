@@ -114,8 +114,8 @@ class Planner {
     if (!mapped_) return staged_ ? *staged_ : *direct_;
     if (direct_) {
       const Estimate direct = direct_->EstimateFor(group);
-      if (direct.piece_bytes >= kMinCopyRowBytes &&
-          (direct.copies <= kFewCopies || direct.mean_copy_bytes >= kDirectStepBytes / 2)) {
+      if ((direct.copies <= kFewCopies && direct.piece_bytes >= kMinFewCopiesRowBytes) ||
+          (KeepsTheLinkBusy(direct) && direct.mean_copy_bytes >= kDirectStepBytes / 2)) {
         return *direct_;
       }
     }

@@ -41,6 +41,8 @@ inline constexpr int64_t kWideCopyRowBytes = 64 * kKiB;
 
 // A copy costs about 3 us, so this many cost no more than a table upload and a launch.
 inline constexpr int64_t kFewCopies = 4;
+// Their rows may be narrower, since a few pages have few rows: some 0.5 us each.
+inline constexpr int64_t kMinFewCopiesRowBytes = 16 * kKiB;
 
 // On shuffled pages the mapped kernel reaches 0.38 of the link with pieces of 512 bytes, and about
 // 0.9 once layers are grouped.
@@ -49,8 +51,8 @@ inline constexpr int64_t kMinMappedPieceBytes = 4 * kKiB;
 // A group of layers takes at least some 75 us of the link, beside a few for its launch and event.
 inline constexpr int64_t kMinGroupBytes = 4 * kMiB;
 
-// Groups grow for the sake of DMA up to this share of the layers. The last group's compute overlaps
-// nothing, so an eighth costs a prefill 12%, still less than the mapped kernel's 33%.
+// Groups grow for the sake of DMA up to about this share of the layers. The last group's compute
+// overlaps nothing, so an eighth costs a prefill 12%, still less than the mapped kernel's 33%.
 inline constexpr int64_t kMaxGroupShare = 8;
 
 // Queueing blocks after about 1,000 pending launches and copies on a stream. A plan that would put

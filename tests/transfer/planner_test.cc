@@ -74,10 +74,12 @@ TEST(Planner, RunsOnBothSidesGoDirectly) {
 }
 
 TEST(Planner, OnePageIsOneCopy) {
-  const Plan plan = PlanLoad(GpuTopology(32, 2048), {5}, {9});
-  ASSERT_EQ(plan.steps.size(), 1);
-  EXPECT_EQ(plan.steps[0].copies.size(), 1);
-  EXPECT_TRUE(plan.steps[0].launches.empty());
+  for (const int64_t row : {1152, 2048}) {
+    const Plan plan = PlanLoad(GpuTopology(32, row), {5}, {9});
+    ASSERT_EQ(plan.steps.size(), 1);
+    EXPECT_EQ(plan.steps[0].copies.size(), 1);
+    EXPECT_TRUE(plan.steps[0].launches.empty());
+  }
 }
 
 TEST(Planner, HostRunsAreStagedALayerAtATime) {
