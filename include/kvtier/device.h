@@ -38,7 +38,9 @@ class Stream {
 class OwnedStream {
  public:
   OwnedStream() = default;
-  operator Stream() const { return stream_; }  // NOLINT(google-explicit-constructor)
+  operator Stream() const& { return stream_; }  // NOLINT(google-explicit-constructor)
+  // The stream would end with the temporary.
+  operator Stream() const&& = delete;
 
  private:
   friend struct internal::Access;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <set>
+#include <type_traits>
 
 #include "support/devices.h"
 #include "support/faulty_device.h"
@@ -53,10 +54,16 @@ TEST_P(Streams, AnEventOrdersAnotherStreamAndCarriesItsTime) {
   EXPECT_GT(Must(written.Since(start)), absl::ZeroDuration());
 }
 
+static_assert(std::is_convertible_v<OwnedStream&, Stream> &&
+                  !std::is_convertible_v<OwnedStream, Stream>,
+              "a temporary would leave a dangling stream");
+
 TEST_P(Streams, ADroppedStreamStillRunsItsWork) {
   std::atomic<int> ran = 0;
-  for (int i = 0; i < 20; ++i)
-    ASSERT_OK(device().Enqueue(Must(device().CreateStream()), [&] { ++ran; }));
+  for (int i = 0; i < 20; ++i) {
+    const OwnedStream dropped = Must(device().CreateStream());
+    ASSERT_OK(device().Enqueue(dropped, [&] { ++ran; }));
+  }
   ASSERT_OK(device().Synchronize());
   EXPECT_EQ(ran, 20);
 }
