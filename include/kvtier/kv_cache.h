@@ -50,6 +50,7 @@ struct StorageOptions {
 };
 
 struct KvCacheOptions {
+  // With a store, its `model` must not be empty.
   ModelIdentity identity{};
   BackupPolicy backup = BackupPolicy::kWriteThrough;
   // For both tiers, each of which evicts on its own.

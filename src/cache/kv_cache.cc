@@ -67,6 +67,11 @@ absl::StatusOr<KvCache> KvCache::Create(const DevicePool& device_pool, const Hos
   KVTIER_RETURN_IF_ERROR(CheckRange("max_events", options.max_events, 0, kMaxEvents));
   KVTIER_RETURN_IF_ERROR(CheckRange("backup", static_cast<int>(options.backup), 0,
                                     static_cast<int>(BackupPolicy::kSelective)));
+  if (options.storage.store && options.identity.model.empty()) {
+    return internal::InvalidArgument(
+        "identity.model is empty; a cache with a store needs it, or models of one shape would get "
+        "each other's pages");
+  }
   const KvGeometry& geometry = device_pool.geometry();
   KVTIER_ASSIGN_OR_RETURN(const PageHasher hasher, PageHasher::Create(options.identity, geometry));
   KVTIER_ASSIGN_OR_RETURN(

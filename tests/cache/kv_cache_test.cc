@@ -259,7 +259,8 @@ TEST_P(Cache, SequencesThatOutgrowTheHostDoNotBackUpTheirPagesOverAndOver) {
 
 TEST_P(Cache, TheFeedLetsARouterMirrorBothTiers) {
   StandIn engine(MakeCache(device(), {.host_pages = 12, .max_events = 1000}));
-  const PageHasher hasher = Must(PageHasher::Create({}, engine.cache().device_pool().geometry()));
+  const PageHasher hasher =
+      Must(PageHasher::Create(CacheSpec().identity, engine.cache().device_pool().geometry()));
   std::map<std::pair<Tier, PageKey>, int> children;
   for (int round = 0; round < 30; ++round) {
     engine.Serve(Text(round % 3, 8) + Text(round % 5, 9), stream());

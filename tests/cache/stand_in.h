@@ -24,7 +24,7 @@ struct CacheSpec {
   BackupPolicy backup = BackupPolicy::kWriteThrough;
   EvictionPolicy eviction = EvictionPolicy::kLru;
   int64_t max_events = 0;
-  ModelIdentity identity{};
+  ModelIdentity identity{.model = "model"};
   StorageOptions storage{};
 };
 

@@ -76,7 +76,8 @@ class CacheStorage : public OnEachDevice {
   }
 
   static std::string StoreKey(const KvCache& cache, const Tokens& tokens, int page) {
-    const PageHasher hasher = Must(PageHasher::Create({}, cache.device_pool().geometry()));
+    const PageHasher hasher =
+        Must(PageHasher::Create(CacheSpec().identity, cache.device_pool().geometry()));
     const PageKey key = Must(hasher.Keys(tokens)).at(page);
     return {key.bytes.begin(), key.bytes.end()};
   }

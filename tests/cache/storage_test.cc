@@ -252,8 +252,9 @@ TEST_P(CacheStorage, AStalledStoreHoldsNoMoreOfTheHostThanTheDeviceHad) {
 TEST_P(CacheStorage, WritesInFlightStayUnderTheirWeightsVersion) {
   store_->before_put = std::ref(turnstile_);
   {
-    StandIn engine =
-        NewEngine({.device_pages = 24, .host_pages = 128, .identity = {.weights_version = "1"}});
+    StandIn engine = NewEngine({.device_pages = 24,
+                                .host_pages = 128,
+                                .identity = {.model = "model", .weights_version = "1"}});
     turnstile_.Allow(8);
     engine.Serve(Text(1, 40), stream());
     turnstile_.AwaitBlockedCaller();
@@ -265,7 +266,8 @@ TEST_P(CacheStorage, WritesInFlightStayUnderTheirWeightsVersion) {
     EXPECT_EQ(engine.Fetch(Text(1, 41)).sequence.hit(), Hit());
   }
   for (const auto& [version, tokens] : {std::pair("2", 0), std::pair("1", 40)}) {
-    const StandIn restarted = NewEngine({.identity = {.weights_version = version}});
+    const StandIn restarted =
+        NewEngine({.identity = {.model = "model", .weights_version = version}});
     EXPECT_EQ(restarted.Fetch(Text(1, 41)).sequence.cached_tokens(), tokens);
   }
 }
@@ -275,7 +277,8 @@ TEST_P(CacheStorage, RanksThatFindDifferentAmountsCommitTheLeastAndReleaseTheSur
   std::vector<Prefix> found;
   int64_t agreed = INT64_MAX;
   for (int rank = 0; rank < 4; ++rank) {
-    const CacheSpec spec = {.device_pages = 16, .identity = {.rank = rank, .ranks = 4}};
+    const CacheSpec spec = {.device_pages = 16,
+                            .identity = {.model = "model", .rank = rank, .ranks = 4}};
     NewEngine(spec).Serve(Text(1, rank == 2 ? 24 : 40), stream());
     const KvCache& cache = ranks.emplace_back(NewEngine(spec)).cache();
     found.push_back(Must(Must(cache.StartPrefetch(Text(1, 41))).Take(kForEver)));
@@ -301,8 +304,12 @@ TEST_P(CacheStorage, NamesBadOptionsAndNeedsNoStoreToPrefetch) {
   const DevicePool& pool = plain.cache().device_pool();
   const auto create = [&](HostLayout layout, const StorageOptions& storage) {
     const HostPool host = Must(HostPool::Create(pool, {.pages = 4, .layout = layout}));
-    return KvCache::Create(pool, host, {.transfer = {.staging_bytes = kMiB}, .storage = storage});
+    return KvCache::Create(
+        pool, host,
+        {.identity = {"model"}, .transfer = {.staging_bytes = kMiB}, .storage = storage});
   };
+  EXPECT_TRUE(IsInvalid(KvCache::Create(pool, plain.cache().host_pool(), {.storage = {store_}}),
+                        {"identity.model is empty"}));
   EXPECT_TRUE(IsInvalid(create(HostLayout::kLayerFirst, {store_}), {"layer_first", "page_major"}));
   EXPECT_TRUE(IsInvalid(create(HostLayout::kPageMajor, {.store = store_, .max_prefetch_pages = 5}),
                         {"max_prefetch_pages is 5"}));

@@ -30,8 +30,9 @@ class StoredIdentity : public ::testing::TestWithParam<std::string> {
   }
 
   // Runs a request of 4 pages in a new cache, and returns its hit pages and the pages stored.
-  std::pair<int64_t, int64_t> Serve(const KvGeometry& geometry, const ModelIdentity& identity = {},
+  std::pair<int64_t, int64_t> Serve(const KvGeometry& geometry, ModelIdentity identity = {},
                                     const RequestScope& scope = {}) {
+    identity.model = "model";
     const DevicePool pool =
         Must(DevicePool::Create(Must(Device::Open("cpu")), geometry, {.pages = 8}));
     const KvCache cache = Must(KvCache::Create(
