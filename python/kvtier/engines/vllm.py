@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import kvtier
 from kvtier.engines._vllm_copier import BlockCopier
-from kvtier.engines._vllm_interface import TESTED_VERSIONS, base, checked
+from kvtier.engines._vllm_interface import base, checked
 from kvtier.engines._vllm_manager import CHUNKS_METRIC, EVICTIONS_METRIC, ChunkManager
 
-__all__ = ["TESTED_VERSIONS", "KvtierSpec"]
+__all__ = ["KvtierSpec"]
 
 # Options of vLLM's own CPU tier that would otherwise be ignored in silence.
 _UNSUPPORTED = ("async_init", "cache_policy_module_path", "canonical_layout", "store_threshold")

@@ -61,7 +61,8 @@ def import_anew(monkeypatch):
 
 
 def test_the_installed_vllm_is_a_tested_one(import_anew, caplog):
-    assert vllm.__version__ in import_anew().TESTED_VERSIONS
+    import_anew()
+    assert vllm.__version__ in sys.modules["kvtier.engines._vllm_interface"].TESTED_VERSIONS
     assert "was tested with" not in caplog.text
 
 
