@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "transfer/route.h"
 #include "transfer/tuning.h"
 
@@ -64,7 +65,8 @@ class Planner {
       const int rest = end - layer;
       // The largest groups share the rest evenly. A short last one could need the mapped kernel,
       // which holds up a GEMM that wants the whole card.
-      const int count = size == largest ? rest / std::max(1, rest / size) : std::min(size, rest);
+      const int count =
+          size == largest ? DivideUp(rest, std::max(1, rest / size)) : std::min(size, rest);
       const LayerRange group = {layer, layer + count};
       RouteFor(group).AddSteps(group, plan);
       layer = group.end;
@@ -77,9 +79,20 @@ class Planner {
     return {request_.layers.begin, std::min(request_.layers.begin + count, request_.layers.end)};
   }
 
+  // Doubles a group's `size` until the mapped kernel's pieces have `piece_bytes`.
+  int GrownForTheKernel(int size, int64_t piece_bytes) const {
+    if (!mapped_ || FirstLayers(size).end == request_.layers.end) return size;
+    // In some layouts more layers make no longer pieces.
+    const int64_t wanted = std::min(piece_bytes, mapped_->EstimateFor(request_.layers).piece_bytes);
+    while (mapped_->EstimateFor(FirstLayers(size)).piece_bytes < wanted) size *= 2;
+    return size;
+  }
+
   int SmallestGroup() const {
     const double layer_bytes = BytesOf(topology_, lists_) / topology_.layers;
-    return static_cast<int>(std::clamp<double>(kMinGroupBytes / layer_bytes, 1, topology_.layers));
+    return GrownForTheKernel(
+        static_cast<int>(std::clamp<double>(kMinGroupBytes / layer_bytes, 1, topology_.layers)),
+        kMinFirstPieceBytes);
   }
 
   // The smallest group with the widest useful rows, or 0 if no group suits the staged path.
@@ -101,13 +114,7 @@ class Planner {
 
   int LargestGroup(int smallest) const {
     if (const int size = staged_ ? LargestStagedGroup(smallest) : 0; size > 0) return size;
-    int size = smallest;
-    if (!mapped_) return size;
-    // In some layouts more layers make no longer pieces.
-    const int64_t wanted =
-        std::min(kMinMappedPieceBytes, mapped_->EstimateFor(request_.layers).piece_bytes);
-    while (mapped_->EstimateFor(FirstLayers(size)).piece_bytes < wanted) size *= 2;
-    return size;
+    return GrownForTheKernel(smallest, kMinMappedPieceBytes);
   }
 
   const Route& RouteFor(LayerRange group) const {

@@ -47,6 +47,8 @@ inline constexpr int64_t kMinFewCopiesRowBytes = 16 * kKiB;
 // On shuffled pages the mapped kernel reaches 0.38 of the link with pieces of 512 bytes, and about
 // 0.9 once layers are grouped.
 inline constexpr int64_t kMinMappedPieceBytes = 4 * kKiB;
+// Shorter pieces take about as long as these, so a smaller first group would come no sooner.
+inline constexpr int64_t kMinFirstPieceBytes = kKiB;
 
 // A group of layers takes at least some 75 us of the link, beside a few for its launch and event.
 inline constexpr int64_t kMinGroupBytes = 4 * kMiB;

@@ -107,10 +107,16 @@ TEST(Planner, GroupsStopAtAnEighthOfTheLayersEvenIfTheirRowsCouldBeWider) {
   EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
 }
 
-TEST(Planner, LayersThatAreLeftOverJoinTheLastGroups) {
+TEST(Planner, LayersThatAreLeftOverJoinTheFirstLargeGroups) {
   const Plan plan = PlanLoad(GpuTopology(34, 512), Sequence(0, 1024), Shuffled(1024, 1));
-  EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(1, 2, 4, 8, 12, 16, 20, 24, 29, 34));
+  EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(1, 2, 4, 9, 14, 18, 22, 26, 30, 34));
   EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
+}
+
+TEST(Planner, TheFirstGroupHasPiecesOfAKibibyte) {
+  // A layer of a page is 512 bytes.
+  const Plan plan = PlanLoad(GpuTopology(32, 16), Shuffled(16000, 2), Shuffled(16000, 1));
+  EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(2, 4, 8, 16, 24, 32));
 }
 
 TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
