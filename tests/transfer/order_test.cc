@@ -180,7 +180,9 @@ TEST_P(Order, AScatterPassesTheOneBeforeButItsLayerWaitsForBoth) {
     const Transfer load = rig.Load(Sequence(0, 16), Sequence(15, 16, -1));
     faulty.SetHook(nullptr);
     ASSERT_EQ(could_start.size(), 4);
-    if (held % 2 == 0) EXPECT_OK(could_start[held + 1].Await(absl::Seconds(5)));
+    if (held % 2 == 0) {
+      EXPECT_OK(could_start[held + 1].Await(absl::Seconds(5)));
+    }
     ASSERT_OK(load.WaitLayer(held / 2, stream()));
     const Event arrived = Must(device().Record(stream()));
     EXPECT_TRUE(Fails(arrived.Await(absl::Milliseconds(100)), absl::StatusCode::kDeadlineExceeded));
