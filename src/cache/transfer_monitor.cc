@@ -30,13 +30,13 @@ absl::Status TransferMonitor::Drain(absl::Duration timeout) {
   const auto ended = [&] {
     return lanes_[0].ended.count() >= queued[0] && lanes_[1].ended.count() >= queued[1];
   };
-  if (WaitFor(on_end_, lock, timeout, ended)) return status_;
+  if (WaitFor(on_end_, lock, timeout, ended)) return Unshared(status_);
   return absl::DeadlineExceededError("transfers are still running");
 }
 
 absl::Status TransferMonitor::status() const {
   const std::lock_guard lock(mutex_);
-  return status_;
+  return Unshared(status_);
 }
 
 void TransferMonitor::Fail(const absl::Status& cause) {

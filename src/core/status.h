@@ -31,6 +31,12 @@ absl::Status InvalidArgument(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
+// For a status that another thread keeps. A plain copy would share its count of owners, which a
+// system's Abseil lowers out of ThreadSanitizer's sight, so that it reports a race.
+inline absl::Status Unshared(const absl::Status& status) {
+  return {status.code(), status.message()};
+}
+
 // OK if `low <= value <= high`; otherwise names the argument, its value and what was allowed.
 inline absl::Status CheckRange(absl::string_view name, int64_t value, int64_t low, int64_t high) {
   if (value >= low && value <= high) return absl::OkStatus();

@@ -267,7 +267,7 @@ absl::StatusOr<DiskCatalog::Shelf*> DiskCatalog::MakeRoom(int64_t page_bytes, St
     Page* victim = FindVictim(page_bytes, stamps);
     if (victim == nullptr) {
       if (any_held) return nullptr;
-      if (!growth_failure_.ok()) return growth_failure_;
+      if (!growth_failure_.ok()) return Unshared(growth_failure_);
       return absl::ResourceExhaustedError("the disk store is full of this call's earlier pages");
     }
     if (victim->header_.page_bytes == page_bytes) {
@@ -276,7 +276,7 @@ absl::StatusOr<DiskCatalog::Shelf*> DiskCatalog::MakeRoom(int64_t page_bytes, St
     } else if (growth_failure_.ok() || absl::IsResourceExhausted(growth_failure_)) {
       KVTIER_RETURN_IF_ERROR(Drop(victim->shelf_));
     } else {
-      return growth_failure_;  // Freeing space would not cure it.
+      return Unshared(growth_failure_);  // Freeing space would not cure it.
     }
   }
 }

@@ -28,10 +28,6 @@ bool IsInteger(const redisReply& reply, int64_t low, int64_t high) {
   return reply.type == REDIS_REPLY_INTEGER && reply.integer >= low && reply.integer <= high;
 }
 
-// For a status that another thread keeps. A plain copy would share its count of owners, which a
-// system's Abseil lowers out of ThreadSanitizer's sight, so that it reports a race.
-absl::Status Unshared(const absl::Status& status) { return {status.code(), status.message()}; }
-
 }  // namespace
 
 int HashSlot(absl::string_view name) {

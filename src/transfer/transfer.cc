@@ -33,22 +33,22 @@ LaneStats LaneCounters::Read() const {
 }
 
 std::optional<absl::Status> TransferState::Poll() {
-  if (std::lock_guard lock(mutex_); status_) return status_;
+  if (std::lock_guard lock(mutex_); status_) return Unshared(*status_);
   const absl::StatusOr<bool> reached = queued_.end->Reached();
   if (reached.ok() && !*reached) return std::nullopt;
   return Settle(reached.status());
 }
 
 absl::Status TransferState::Await(absl::Duration timeout) {
-  if (std::lock_guard lock(mutex_); status_) return *status_;
+  if (std::lock_guard lock(mutex_); status_) return Unshared(*status_);
   absl::Status status = queued_.end->Await(timeout);
   return absl::IsDeadlineExceeded(status) ? status : Settle(status);
 }
 
 absl::Status TransferState::Settle(const absl::Status& device_status) {
   std::lock_guard lock(mutex_);
-  if (status_) return *status_;
-  status_ = device_status;
+  if (status_) return Unshared(*status_);
+  status_ = Unshared(device_status);
   absl::Duration busy_time;
   if (device_status.ok()) {
     busy_time = queued_.end->Since(*queued_.start).value_or(absl::ZeroDuration());
@@ -61,14 +61,14 @@ absl::Status TransferState::Settle(const absl::Status& device_status) {
     }
   }
   queued_.counters->AddEnded(status_->ok(), busy_time);
-  return *status_;
+  return Unshared(*status_);
 }
 
 void TransferState::OnEnd(Callback callback) {
   std::unique_lock lock(mutex_);
   if (!callbacks_ran_) return callbacks_.push_back(std::move(callback));
   lock.unlock();
-  callback(*status_);
+  callback(Unshared(*status_));
 }
 
 void TransferState::RunCallbacks() {
@@ -76,7 +76,7 @@ void TransferState::RunCallbacks() {
   callbacks_ran_ = true;
   const std::vector<Callback> callbacks = std::exchange(callbacks_, {});
   lock.unlock();
-  for (const Callback& callback : callbacks) callback(*status_);
+  for (const Callback& callback : callbacks) callback(Unshared(*status_));
 }
 
 }  // namespace internal

@@ -42,7 +42,7 @@ absl::StatusOr<Stream> Scheduler::Open() {
   // Closed queues leave the map under the lock, and their threads are joined outside it.
   std::vector<decltype(queues_)::node_type> finished;
   Lock lock(mutex_);
-  KVTIER_RETURN_IF_ERROR(error_);
+  KVTIER_RETURN_IF_ERROR(Unshared(error_));
   const uint64_t id = NewStreamId();
   KVTIER_RETURN_IF_ERROR(AddQueue(id).status());
   for (auto next = queues_.begin(); next != queues_.end();) {
@@ -94,7 +94,7 @@ absl::StatusOr<bool> Scheduler::Reached(const Mark& mark) {
   }
   if (error_.ok()) return mark.reached;
   if (running_ > 0) return false;
-  return error_;
+  return Unshared(error_);
 }
 
 absl::Status Scheduler::Synchronize(const Mark& mark) {
@@ -144,7 +144,7 @@ absl::StatusOr<Scheduler::Queue*> Scheduler::AddQueue(uint64_t id) {
 
 absl::Status Scheduler::Push(Stream stream, Task task) {
   Lock lock(mutex_);
-  KVTIER_RETURN_IF_ERROR(error_);
+  KVTIER_RETURN_IF_ERROR(Unshared(error_));
   const uint64_t id = IdOf(stream);
   if (id == 0 && !queues_.contains(id)) KVTIER_RETURN_IF_ERROR(AddQueue(id).status());
   const auto entry = queues_.find(id);
@@ -235,7 +235,7 @@ absl::Status Scheduler::RunUntil(const std::function<bool()>& done, Lock& lock) 
     }
   }
   std::erase(goals_, &done);
-  return error_;
+  return Unshared(error_);
 }
 
 }  // namespace kvtier::internal
