@@ -16,8 +16,8 @@ inline constexpr int kLoadStages = 3;
 inline constexpr int kBackupStages = 2;
 
 // Each of these streams gets one kernel in between two of the model's, but each stream that waits
-// slows the link. With 1, 2 and 3 for loads, a layer-wise load gave 0.97, 0.94 and 0.92 of a
-// 50 GB/s link, and kept 0.75, 0.85 and 0.85 of it beside a prefill.
+// slows the link. With 1, 2 and 3 for loads, a layer-wise load gave 0.97, 0.94 and 0.92 of the
+// link, and kept 0.75, 0.85 and 0.85 of it beside a prefill.
 inline constexpr int kScatterStreams = 2;
 inline constexpr int kGatherStreams = 1;
 
