@@ -1,1 +1,1 @@
-target_sources(kvtier PRIVATE cache_ops.cc device_pool.cc page_copy.cc slot_plan.cc views.cc)
+target_sources(kvtier PRIVATE device_pool.cc)

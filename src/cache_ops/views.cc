@@ -1,4 +1,4 @@
-#include "device_pool/views.h"
+#include "cache_ops/views.h"
 
 #include <algorithm>
 #include <cstdlib>

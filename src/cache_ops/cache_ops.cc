@@ -3,11 +3,11 @@
 #include <new>
 #include <utility>
 
+#include "cache_ops/page_copy.h"
+#include "cache_ops/slot_plan.h"
+#include "cache_ops/views.h"
 #include "core/access.h"
 #include "core/status.h"
-#include "device_pool/page_copy.h"
-#include "device_pool/slot_plan.h"
-#include "device_pool/views.h"
 
 namespace kvtier {
 namespace internal {

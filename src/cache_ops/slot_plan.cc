@@ -1,10 +1,10 @@
-#include "device_pool/slot_plan.h"
+#include "cache_ops/slot_plan.h"
 
 #include <algorithm>
 #include <string>
 
+#include "cache_ops/views.h"
 #include "core/status.h"
-#include "device_pool/views.h"
 
 namespace kvtier::internal {
 namespace {

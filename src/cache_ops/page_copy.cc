@@ -1,12 +1,12 @@
-#include "device_pool/page_copy.h"
+#include "cache_ops/page_copy.h"
 
 #include <algorithm>
 #include <string>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "cache_ops/views.h"
 #include "core/status.h"
-#include "device_pool/views.h"
 
 namespace kvtier::internal {
 namespace {
