@@ -13,8 +13,9 @@ function(kvtier_define_in source name)
   set_property(SOURCE ${source} TARGET_DIRECTORY kvtier APPEND PROPERTY COMPILE_DEFINITIONS ${name})
 endfunction()
 
-target_sources(kvtier PRIVATE disk_catalog.cc disk_store.cc file.cc page_store.cc segment.cc
-  stacked_store.cc store_directory.cc store_url.cc)
+target_sources(kvtier PRIVATE page_store.cc stacked_store.cc store_url.cc)
+target_sources(kvtier PRIVATE
+  disk/disk_catalog.cc disk/disk_store.cc disk/file.cc disk/segment.cc disk/store_directory.cc)
 
 kvtier_sources_using(libxxhash record.cc)
 set(CMAKE_REQUIRED_INCLUDES ${kvtier_libxxhash_INCLUDE_DIRS})
@@ -25,18 +26,18 @@ if(KVTIER_HAS_XXH3_DISPATCH)
 endif()
 
 if(TARGET PkgConfig::kvtier_liburing)
-  kvtier_sources_using(liburing page_queue.cc)
-  kvtier_define_in(page_queue.cc KVTIER_HAS_LIBURING)
+  kvtier_sources_using(liburing disk/page_queue.cc)
+  kvtier_define_in(disk/page_queue.cc KVTIER_HAS_LIBURING)
 else()
-  target_sources(kvtier PRIVATE page_queue.cc)
+  target_sources(kvtier PRIVATE disk/page_queue.cc)
   message(STATUS "kvtier: without liburing; the disk store moves one page at a time")
 endif()
 
 if(TARGET PkgConfig::kvtier_hiredis)
-  kvtier_sources_using(hiredis
-    valkey_connection.cc valkey_exchange.cc valkey_servers.cc valkey_store.cc)
+  kvtier_sources_using(hiredis valkey/valkey_connection.cc valkey/valkey_exchange.cc
+    valkey/valkey_servers.cc valkey/valkey_store.cc)
   target_link_libraries(kvtier PRIVATE $<BUILD_INTERFACE:Boost::headers>)
 else()
-  target_sources(kvtier PRIVATE valkey_absent.cc)
+  target_sources(kvtier PRIVATE valkey/valkey_absent.cc)
   message(STATUS "kvtier: without hiredis; the Valkey store is left out")
 endif()

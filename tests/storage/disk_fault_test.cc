@@ -13,7 +13,7 @@
 #include <random>
 #include <thread>
 
-#include "storage/disk_store.h"
+#include "storage/disk/disk_store.h"
 #include "storage/store_support.h"
 
 namespace kvtier::test {

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "storage/disk_store.h"
+#include "storage/disk/disk_store.h"
 #include "storage/store_support.h"
 
 namespace kvtier::test {

@@ -1,4 +1,4 @@
-#include "storage/file.h"
+#include "storage/disk/file.h"
 
 #include <cerrno>
 

@@ -5,7 +5,7 @@
 #include "core/log.h"
 #include "core/status.h"
 #include "kvtier/stores.h"
-#include "storage/valkey_exchange.h"
+#include "storage/valkey/valkey_exchange.h"
 
 namespace kvtier {
 namespace internal {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "storage/file.h"
-#include "storage/segment.h"
+#include "storage/disk/file.h"
+#include "storage/disk/segment.h"
 
 namespace kvtier::internal {
 

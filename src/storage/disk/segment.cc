@@ -1,4 +1,4 @@
-#include "storage/segment.h"
+#include "storage/disk/segment.h"
 
 #include <sys/stat.h>
 

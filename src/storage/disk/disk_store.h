@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "kvtier/stores.h"
-#include "storage/file.h"
+#include "storage/disk/file.h"
 
 namespace kvtier::internal {
 

@@ -1,4 +1,4 @@
-#include "storage/valkey_servers.h"
+#include "storage/valkey/valkey_servers.h"
 
 #include <boost/crc.hpp>
 

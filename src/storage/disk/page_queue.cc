@@ -1,4 +1,4 @@
-#include "storage/page_queue.h"
+#include "storage/disk/page_queue.h"
 
 #if KVTIER_HAS_LIBURING
 #include <liburing.h>

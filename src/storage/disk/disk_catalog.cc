@@ -1,4 +1,4 @@
-#include "storage/disk_catalog.h"
+#include "storage/disk/disk_catalog.h"
 
 #include <algorithm>
 

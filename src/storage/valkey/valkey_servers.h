@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/valkey_connection.h"
+#include "storage/valkey/valkey_connection.h"
 
 namespace kvtier::internal {
 

@@ -1,4 +1,4 @@
-#include "storage/store_directory.h"
+#include "storage/disk/store_directory.h"
 
 #include <dirent.h>
 #include <sys/file.h>

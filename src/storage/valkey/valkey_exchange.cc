@@ -1,4 +1,4 @@
-#include "storage/valkey_exchange.h"
+#include "storage/valkey/valkey_exchange.h"
 
 #include <poll.h>
 

@@ -1,4 +1,4 @@
-#include "storage/disk_store.h"
+#include "storage/disk/disk_store.h"
 
 #include <mutex>
 #include <optional>
@@ -6,8 +6,8 @@
 #include "absl/time/clock.h"
 #include "core/log.h"
 #include "core/status.h"
-#include "storage/disk_catalog.h"
-#include "storage/page_queue.h"
+#include "storage/disk/disk_catalog.h"
+#include "storage/disk/page_queue.h"
 
 namespace kvtier::internal {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "storage/valkey_servers.h"
+#include "storage/valkey/valkey_servers.h"
 
 namespace kvtier::internal {
 

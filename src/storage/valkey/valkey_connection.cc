@@ -1,4 +1,4 @@
-#include "storage/valkey_connection.h"
+#include "storage/valkey/valkey_connection.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>

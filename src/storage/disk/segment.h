@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "storage/file.h"
+#include "storage/disk/file.h"
 #include "storage/record.h"
 
 namespace kvtier::internal {

@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "storage/segment.h"
+#include "storage/disk/segment.h"
 
 struct io_uring;
 

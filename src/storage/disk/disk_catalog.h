@@ -13,8 +13,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "storage/segment.h"
-#include "storage/store_directory.h"
+#include "storage/disk/segment.h"
+#include "storage/disk/store_directory.h"
 
 namespace kvtier::internal {
 
