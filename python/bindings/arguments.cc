@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "kvtier/units.h"
+
 namespace kvtier::python {
 namespace {
 
@@ -14,6 +16,19 @@ nb::list ListOf(absl::Span<const T> values) {
 
 Stream ToStream(const nb::object& handle) {
   return Stream(reinterpret_cast<void*>(nb::cast<uintptr_t>(handle)));
+}
+
+// For an argument that is no `number`.
+template <typename T>
+T ReadWithUnit(const char* name, nb::handle text, absl::StatusOr<T> (*parse)(std::string_view),
+               const char* number) {
+  const std::string argument = absl::StrCat(name, " is ", nb::repr(text).c_str());
+  if (!nb::isinstance<nb::str>(text)) {
+    throw nb::type_error(absl::StrCat(argument, "; it must be ", number, ", or a str").c_str());
+  }
+  const absl::StatusOr<T> value = parse(ReadText(name, text));
+  if (!value.ok()) Refuse(argument, ", which is ", value.status().message());
+  return *value;
 }
 
 }  // namespace
@@ -92,13 +107,25 @@ std::vector<std::string> ReadTexts(const char* name, nb::handle texts) {
   return result;
 }
 
-absl::Duration ReadTimeout(nb::handle seconds) {
-  if (seconds.is_none()) return absl::InfiniteDuration();
-  double value = 0;
-  if (!nb::try_cast(seconds, value) || !(value >= 0)) {
-    Refuse("timeout is ", nb::repr(seconds).c_str(), "; it must be None or 0 or more seconds");
+int64_t ReadBytes(const char* name, nb::handle size) {
+  if (int64_t bytes = 0; nb::try_cast(size, bytes)) return bytes;
+  return ReadWithUnit(name, size, ParseBytes, "an int of at most 64 bits");
+}
+
+absl::Duration ReadDuration(const char* name, nb::handle time) {
+  if (double seconds = 0; nb::try_cast(time, seconds)) return absl::Seconds(seconds);
+  return ReadWithUnit(name, time, ParseDuration, "a number of seconds");
+}
+
+absl::Duration ReadTimeout(nb::handle timeout) {
+  if (timeout.is_none()) return absl::InfiniteDuration();
+  if (nb::isinstance<nb::str>(timeout)) return ReadDuration("timeout", timeout);
+  double seconds = 0;
+  if (!nb::try_cast(timeout, seconds) || !(seconds >= 0)) {
+    Refuse("timeout is ", nb::repr(timeout).c_str(),
+           "; it must be None, 0 or more seconds, or a str such as '500ms'");
   }
-  return absl::Seconds(value);
+  return absl::Seconds(seconds);
 }
 
 Device ReadDevice(nb::handle device) {

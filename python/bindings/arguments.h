@@ -11,7 +11,7 @@
 #include "lifetimes.h"
 #include "tensor.h"
 
-// Reads lists, texts, devices and streams from Python objects. Each error names the argument.
+// Reads lists, texts, sizes, times, devices and streams from Python. Each error names the argument.
 namespace kvtier::python {
 
 // The items of any iterable but a string.
@@ -23,8 +23,12 @@ std::vector<int32_t> ReadInt32s(const char* name, nb::handle object);
 std::string ReadText(const char* name, nb::handle object);
 
 std::vector<std::string> ReadTexts(const char* name, nb::handle texts);
-// Seconds, or None for no limit.
-absl::Duration ReadTimeout(nb::handle seconds);
+// An int, or a str such as "8GiB".
+int64_t ReadBytes(const char* name, nb::handle size);
+// Seconds, or a str such as "500ms".
+absl::Duration ReadDuration(const char* name, nb::handle time);
+// The same, or None for no limit.
+absl::Duration ReadTimeout(nb::handle timeout);
 // A name or a torch.device.
 Device ReadDevice(nb::handle device);
 

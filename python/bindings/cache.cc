@@ -271,9 +271,9 @@ void BindSequence(nb::module_& module) {
 
 void Construct(PyCache* self, const PyDevicePool& device_pool, const PyHostPool& host_pool,
                nb::handle identity, const std::string& backup, const std::string& eviction,
-               int64_t max_events, int64_t staging_bytes, const std::string& path,
+               int64_t max_events, nb::handle staging_bytes, const std::string& path,
                int max_kernel_blocks, nb::handle store, int64_t max_queued_pages,
-               int64_t max_prefetch_pages, double store_timeout, int fetch_threads) {
+               int64_t max_prefetch_pages, nb::handle store_timeout, int fetch_threads) {
   KvCacheOptions options;
   options.identity = ReadIdentity(identity);
   options.backup = static_cast<BackupPolicy>(
@@ -281,8 +281,9 @@ void Construct(PyCache* self, const PyDevicePool& device_pool, const PyHostPool&
   options.eviction = ReadEviction(eviction);
   options.transfer = ReadTransferOptions(staging_bytes, path, max_kernel_blocks);
   options.max_events = max_events;
+  const absl::Duration timeout = ReadDuration("store_timeout", store_timeout);
   options.storage = {store.is_none() ? nullptr : ReadStore("store", store), max_queued_pages,
-                     max_prefetch_pages, absl::Seconds(store_timeout), fetch_threads};
+                     max_prefetch_pages, timeout, fetch_threads};
   new (self) PyCache(
       WithPools(device_pool, host_pool, [&](const DevicePool& device, const HostPool& host) {
         return KvCache::Create(device, host, options);

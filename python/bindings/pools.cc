@@ -286,8 +286,9 @@ void BindDevicePool(nb::module_& module) {
   nb::class_<PyDevicePool, PyPool>(module, "DevicePool")
       .def(
           "__init__",
-          [](PyDevicePool* self, const KvGeometry& geometry, nb::handle name, int64_t bytes,
+          [](PyDevicePool* self, const KvGeometry& geometry, nb::handle name, nb::handle size,
              int64_t pages, bool padding_page) {
+            const int64_t bytes = ReadBytes("bytes", size);
             const Device device = ReadDevice(name);
             new (self) PyDevicePool(Unlocked([&] {
               return DevicePool::Create(device, geometry, {bytes, pages, padding_page});
@@ -312,11 +313,11 @@ void BindHostPool(nb::module_& module) {
   nb::class_<PyHostPool, PyPool>(module, "HostPool")
       .def(
           "__init__",
-          [](PyHostPool* self, const PyDevicePool& device_pool, double ratio, int64_t bytes,
+          [](PyHostPool* self, const PyDevicePool& device_pool, double ratio, nb::handle size,
              int64_t pages, const std::string& layout, int ranks_on_machine) {
             const auto held = device_pool.Get();
-            const HostPoolOptions options = {ratio, bytes, pages, ReadHostLayout(layout),
-                                             ranks_on_machine};
+            const HostPoolOptions options = {ratio, ReadBytes("bytes", size), pages,
+                                             ReadHostLayout(layout), ranks_on_machine};
             new (self)
                 PyHostPool(Interruptibly([pool = std::get<DevicePool>(held->value), options] {
                   return HostPool::Create(pool, options);
@@ -366,6 +367,7 @@ void BindHostPool(nb::module_& module) {
 }  // namespace
 
 void BindPools(nb::module_& module) {
+  module.def("_read_bytes", ReadBytes);
   BindDevice(module);
   BindGeometry(module);
   nb::class_<PyPool, AnyHandle>(module, "Pool")

@@ -47,7 +47,7 @@ struct DeviceTransfer {
 };
 using PyTransfer = Handle<DeviceTransfer, Closing::kQuick>;
 
-TransferEngineOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
+TransferEngineOptions ReadTransferOptions(nb::handle staging_bytes, const std::string& path,
                                           int max_kernel_blocks);
 nb::object ToRecord(const TransferStats& stats);
 

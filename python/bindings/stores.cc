@@ -165,7 +165,8 @@ void BindStores(nb::module_& module) {
       "open_store", [](const std::string& url) { return PyStore(OpenUrl(url)); }, "url"_a);
   module.def(
       "open_disk_store",
-      [](nb::handle directory, int64_t bytes, bool direct_io, bool io_uring) {
+      [](nb::handle directory, nb::handle size, bool direct_io, bool io_uring) {
+        const int64_t bytes = ReadBytes("bytes", size);
         const nb::object path = nb::module_::import_("os").attr("fsencode")(directory);
         const DiskStoreOptions options = {ReadText("directory", path), bytes, direct_io, io_uring};
         return PyStore(Interruptibly([options] { return OpenDiskStore(options); }));

@@ -98,9 +98,9 @@ nb::object ToRecord(const LaneStats& lane) {
 
 }  // namespace
 
-TransferEngineOptions ReadTransferOptions(int64_t staging_bytes, const std::string& path,
+TransferEngineOptions ReadTransferOptions(nb::handle staging_bytes, const std::string& path,
                                           int max_kernel_blocks) {
-  return {staging_bytes,
+  return {ReadBytes("staging_bytes", staging_bytes),
           static_cast<CopyPath>(Choose("path", path, {"auto", "direct", "staged", "mapped"})),
           max_kernel_blocks};
 }
@@ -151,7 +151,7 @@ void BindTransfers(nb::module_& module) {
       .def(
           "__init__",
           [](PyEngine* self, const PyDevicePool& device_pool, const PyHostPool& host_pool,
-             int64_t staging_bytes, const std::string& path, int max_kernel_blocks) {
+             nb::handle staging_bytes, const std::string& path, int max_kernel_blocks) {
             TransferEngineOptions options =
                 ReadTransferOptions(staging_bytes, path, max_kernel_blocks);
             const auto keeper = std::make_shared<ListKeeper>();

@@ -6,7 +6,8 @@ Threads: any thread may use, close or drop any object.
 Ownership: a call keeps no argument, and copies lists in host memory before it returns.
 Order: a call touches no stream and does not wait. A `stream` of None is PyTorch's current stream
 on a GPU. On the CPU it is the calling thread, which blocks where a stream would be made to wait.
-A call that is said to block releases the GIL and answers Ctrl-C. Timeouts are in seconds.
+A call that is said to block releases the GIL and answers Ctrl-C.
+Units: a size is bytes, or a str such as "8GiB". A time is seconds, or a str such as "500ms".
 
 The four cache functions queue on the current stream of their tensors' GPU, and like PyTorch's own
 use the tensors until that work has run. On the CPU they block until it has.
@@ -47,10 +48,13 @@ _HostLayout: TypeAlias = Literal["page_major", "layer_first", "page_first", "pag
 _Path: TypeAlias = Literal["auto", "direct", "staged", "mapped"]
 _Unit: TypeAlias = Literal["pages", "slots"]
 _Eviction: TypeAlias = Literal["learned", "lru"]
+_Size: TypeAlias = int | str
+_Time: TypeAlias = float | str
 _StoreKeys: TypeAlias = Iterable[bytes | str]
 
 __version__: str
 
+def _read_bytes(name: str, size: _Size, /) -> int: ...
 def reshape_and_cache(
     key: _Tensor,
     value: _Tensor,
@@ -197,7 +201,7 @@ class DevicePool(Pool):
         geometry: KvGeometry,
         *,
         device: _Device = "auto",
-        bytes: int = 0,
+        bytes: _Size = 0,
         pages: int = 0,
         padding_page: bool = False,
     ) -> None:
@@ -217,7 +221,7 @@ class HostPool(Pool):
         device_pool: DevicePool,
         *,
         ratio: float = 0.0,
-        bytes: int = 0,
+        bytes: _Size = 0,
         pages: int = 0,
         layout: _HostLayout = "page_major",
         ranks_on_machine: int = 1,
@@ -244,7 +248,7 @@ class Transfer:
         """The same for one layer. Both refuse a stream that is being captured."""
     def done(self) -> bool:
         """Whether it has ended. Raises its error if it failed."""
-    def synchronize(self, timeout: float | None = None) -> None:
+    def synchronize(self, timeout: _Time | None = None) -> None:
         """Blocks until it has ended. Raises its error if it failed."""
 
 class TransferEngine(Closable):
@@ -259,7 +263,7 @@ class TransferEngine(Closable):
         device_pool: DevicePool,
         host_pool: HostPool,
         *,
-        staging_bytes: int = ...,
+        staging_bytes: _Size = ...,
         path: _Path = "auto",
         max_kernel_blocks: int = 0,
     ) -> None: ...
@@ -322,21 +326,25 @@ class PageStore(Closable):
     its timeout, so it may still take effect. For that the main thread's pages are copied once more.
     Caches and stacks keep their stores. It cannot be subclassed in Python.
     """
-    def contains(self, keys: _StoreKeys, *, timeout: float | None = 10.0) -> list[bool]: ...
+    def contains(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> list[bool]: ...
     def get(
-        self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: float | None = 10.0
+        self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: _Time | None = 10.0
     ) -> list[bool]:
         """Fills each of `pages`, which must have the size of what was put."""
     def put(
-        self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: float | None = 10.0
+        self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: _Time | None = 10.0
     ) -> None: ...
-    def erase(self, keys: _StoreKeys, *, timeout: float | None = 10.0) -> None: ...
+    def erase(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> None: ...
 
 def open_store(url: str) -> PageStore:
     """Blocks to open "file:///DIR?size=20GiB" or "redis://HOST:PORT"."""
 
 def open_disk_store(
-    directory: str | os.PathLike[str], *, bytes: int, direct_io: bool = True, io_uring: bool = True
+    directory: str | os.PathLike[str],
+    *,
+    bytes: _Size,
+    direct_io: bool = True,
+    io_uring: bool = True,
 ) -> PageStore:
     """Blocks to open or create a store of at most `bytes`, which no other process may have open."""
 
@@ -359,7 +367,7 @@ class Prefetch(Closable):
     """
     def done(self) -> bool:
         """Whether `take` would not have to wait."""
-    def take(self, timeout: float | None = None) -> Prefix:
+    def take(self, timeout: _Time | None = None) -> Prefix:
         """Blocks up to `timeout`, stops the fetch, and matches what has arrived."""
 
 class Sequence(Closable):
@@ -435,13 +443,13 @@ class KvCache(Closable):
         backup: Literal["write_through", "write_back", "selective"] = "write_through",
         eviction: _Eviction = "learned",
         max_events: int = 0,
-        staging_bytes: int = ...,
+        staging_bytes: _Size = ...,
         path: _Path = "auto",
         max_kernel_blocks: int = 0,
         store: PageStore | str | None = None,
         max_queued_pages: int = 0,
         max_prefetch_pages: int = 0,
-        store_timeout: float = 10.0,
+        store_timeout: _Time = 10.0,
         fetch_threads: int = 2,
     ) -> None: ...
     def match(self, tokens: _Ints, *, scope: RequestScope | None = None) -> Prefix:
@@ -466,7 +474,7 @@ class KvCache(Closable):
         """From now on, finds only pages computed under `version`."""
     def clear(self, tier: Literal["device", "host"]) -> None:
         """Removes the tier's pages without backing them up, except those that are held."""
-    def drain(self, timeout: float | None = None) -> None:
+    def drain(self, timeout: _Time | None = None) -> None:
         """Blocks for all transfers, stores and fetches. Those queued meanwhile can prolong it."""
     def stats(self) -> CacheStats: ...
     def take_events(self) -> CacheEvents:

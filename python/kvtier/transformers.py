@@ -10,7 +10,15 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from kvtier import _models
-from kvtier._core import DevicePool, HostPool, KvCache, PageStore, Sequence, reshape_and_cache_flash
+from kvtier._core import (
+    DevicePool,
+    HostPool,
+    KvCache,
+    PageStore,
+    Sequence,
+    _read_bytes,
+    reshape_and_cache_flash,
+)
 from kvtier._errors import FailedPreconditionError, InvalidArgumentError
 from kvtier._records import CacheStats, ModelIdentity, RequestScope
 
@@ -33,15 +41,15 @@ class PrefixCache:
         self,
         model: PreTrainedModel,
         *,
-        device_bytes: int = 512 << 20,
-        host_bytes: int = 1 << 30,
+        device_bytes: int | str = 512 << 20,
+        host_bytes: int | str = 1 << 30,
         store: PageStore | str | None = None,
         weights_version: str | None = None,
         page_size: int = 16,
     ) -> None:
         geometry, self._device = _models.probe(model, page_size)
         for name, size in (("device_bytes", device_bytes), ("host_bytes", host_bytes)):
-            if size < geometry.page_bytes:
+            if _read_bytes(name, size) < geometry.page_bytes:
                 raise InvalidArgumentError(f"{name} is {size}; a page takes {geometry.page_bytes}")
         # The hash is no weights version, since set_weights_version would replace it.
         hashed = weights_version is None and store is not None

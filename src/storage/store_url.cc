@@ -1,6 +1,4 @@
-#include <algorithm>
 #include <charconv>
-#include <cmath>
 #include <map>
 
 #include "absl/strings/match.h"
@@ -10,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "core/status.h"
 #include "kvtier/stores.h"
+#include "kvtier/units.h"
 
 // In a malformed URL any part may be a password, so the messages here repeat none of it.
 namespace kvtier {
@@ -41,36 +40,28 @@ absl::StatusOr<std::string> PercentDecode(absl::string_view text) {
   return out;
 }
 
-// Each returns null, or what it wants instead of `text`.
-const char* Parse(absl::string_view text, std::string& value) {
-  value = std::string{text};
-  return nullptr;
+// The message of each one's error reads on from "the option ... is ".
+absl::Status Parse(const std::string& text, std::string& value) {
+  value = text;
+  return absl::OkStatus();
 }
 
-const char* Parse(absl::string_view text, bool& value) {
-  return absl::SimpleAtob(text, &value) ? nullptr : "true or false";
+absl::Status Parse(const std::string& text, bool& value) {
+  return absl::SimpleAtob(text, &value) ? absl::OkStatus() : InvalidArgument("not true or false");
 }
 
-const char* Parse(absl::string_view text, int& value) {
-  return absl::SimpleAtoi(text, &value) ? nullptr : "a whole number";
+absl::Status Parse(const std::string& text, int& value) {
+  return absl::SimpleAtoi(text, &value) ? absl::OkStatus() : InvalidArgument("not a whole number");
 }
 
-const char* Parse(absl::string_view text, absl::Duration& value) {
-  return absl::ParseDuration(text, &value) ? nullptr : "a duration such as 500ms, 30s or 12h";
+absl::Status Parse(const std::string& text, absl::Duration& value) {
+  KVTIER_ASSIGN_OR_RETURN(value, ParseDuration(text));
+  return absl::OkStatus();
 }
 
-const char* Parse(absl::string_view text, int64_t& bytes) {
-  constexpr std::pair<const char*, double> kUnits[] = {
-      {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40}, {"kB", 1e3},
-      {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12},    {"B", 1},        {"", 1}};
-  const auto* unit = kUnits;
-  while (!absl::ConsumeSuffix(&text, unit->first)) ++unit;
-  double number = 0;
-  if (!absl::SimpleAtod(text, &number) || !(number >= 0 && number * unit->second < 0x1p62)) {
-    return "a size such as 512MiB, 20GiB or 1.5TB";
-  }
-  bytes = std::llround(number * unit->second);
-  return nullptr;
+absl::Status Parse(const std::string& text, int64_t& bytes) {
+  KVTIER_ASSIGN_OR_RETURN(bytes, ParseBytes(text));
+  return absl::OkStatus();
 }
 
 // The options after the question mark.
@@ -92,8 +83,9 @@ class Query {
     if (option.empty()) return;
     const absl::StatusOr<std::string> text = PercentDecode(option.mapped());
     status_.Update(text.status());
-    if (const char* wanted = text.ok() ? Parse(*text, value) : nullptr) {
-      status_.Update(InvalidArgument("the option ", name, " in a store's URL must be ", wanted));
+    if (!text.ok()) return;
+    if (const absl::Status read = Parse(*text, value); !read.ok()) {
+      status_.Update(InvalidArgument("the option ", name, " in a store's URL is ", read.message()));
     }
   }
 

@@ -77,6 +77,14 @@ def test_a_prompt_longer_than_the_device_pool_is_cached_in_part(device):
     assert cached_tokens(cache, prompt) == 32
 
 
+def test_pool_sizes_may_have_units():
+    sizes = {name: f"{size / 1024} KiB" for name, size in SMALL.items()}
+    stats = PrefixCache(make_model(), **sizes).stats()
+    assert (stats.device.pages, stats.host.pages) == (16, 32)
+    with refused("host_bytes is 1B; a page takes"):
+        PrefixCache(make_model(), host_bytes="1B")
+
+
 def test_threads_share_pools_that_are_too_small_for_all(device):
     model = make_model(device=device)
     cache = PrefixCache(model, device_bytes=5 * PAGE_BYTES, host_bytes=16 * PAGE_BYTES)

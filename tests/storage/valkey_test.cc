@@ -48,6 +48,8 @@ TEST_F(Valkey, PagesExpireOnlyIfAskedTo) {
   const RedisServer server;
   ASSERT_EQ(Put(OpenPatient(server.url(), "expiry=1h"), {"a"}, kPage), "+");
   EXPECT_NEAR(std::stoi(server.Cli({"TTL", kNameOfA})), 3550, 50);
+  ASSERT_EQ(Put(OpenPatient(server.url(), "expiry=7d"), {"a"}, kPage), "+");
+  EXPECT_NEAR(std::stoi(server.Cli({"TTL", kNameOfA})), 604'750, 50);
   ASSERT_EQ(Put(OpenPatient(server.url()), {"a"}, kPage), "+");
   EXPECT_EQ(server.Cli({"TTL", kNameOfA}), "-1");
 }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/strings/numbers.h"
+#include "kvtier/units.h"
 #include "storage/redis_server.h"
 #include "stress/stress.h"
 
@@ -12,7 +13,7 @@ namespace {
 
 constexpr char kUsage[] = R"(usage: kvtier-stress [FLAG...]
 Runs caches with every tier under random calls and faults, and checks bytes, pages and memory.
-  --time=10m     how long to run, such as 30s or 1h
+  --time=10m     how long to run, such as 30s, 1h30m or 2d
   --device=auto  cpu, cuda:N, or auto for a GPU if there is one
   --seed=1       fixes the caches and the calls, but not how threads interleave
   --users=3      threads that call each of the four caches, from 1 to 16
@@ -25,8 +26,12 @@ constexpr option kFlags[] = {
 
 bool TakeFlag(int flag, const char* value, StressOptions& options, std::string& device) {
   switch (flag) {
-    case 't':
-      return absl::ParseDuration(value, &options.time) && options.time >= absl::ZeroDuration();
+    case 't': {
+      const absl::StatusOr<absl::Duration> time = ParseDuration(value);
+      if (!time.ok()) std::cerr << value << " is " << time.status().message() << "\n";
+      options.time = time.value_or(options.time);
+      return time.ok();
+    }
     case 'd':
       device = value;
       return true;

@@ -91,7 +91,7 @@ class Flags {
   void Pool(const std::string& tier, PoolSize& size, const std::string& help) {
     CLI::Option* pages = Count("--" + tier + "-pages", size.pages, kMaxCount, help);
     // Two words, for a size such as 8 GB without quotes.
-    Add("--" + tier + "-size", "SIZE", size.bytes, ParseBytes,
+    Add("--" + tier + "-size", "SIZE", size.bytes, ParsePoolBytes,
         "The same as a size, such as 8GiB, 8 GB or 8g")
         ->allow_extra_args()
         ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)

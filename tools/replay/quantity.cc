@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "kvtier/units.h"
 #include "replay/errors.h"
 
 namespace kvtier::replay {
@@ -15,19 +15,7 @@ namespace {
 
 // Doubles hold every whole number below this.
 constexpr double kExactLimit = 9007199254740992.0;
-constexpr double kMaxBytes = 1e18;
-
-// What one of `unit`, in lower case, is in bytes.
-std::optional<double> UnitBytes(absl::string_view unit) {
-  if (unit.empty() || unit == "b" || unit == "bytes") return 1;
-  const size_t prefix = absl::string_view("kmgtp").find(unit.front());
-  if (prefix == absl::string_view::npos) return std::nullopt;
-  const auto power = static_cast<double>(prefix + 1);
-  unit.remove_prefix(1);
-  if (unit == "b") return std::pow(1000.0, power);
-  if (unit.empty() || unit == "i" || unit == "ib") return std::pow(1024.0, power);
-  return std::nullopt;
-}
+constexpr int64_t kMaxBytes = 1'000'000'000'000'000'000;
 
 }  // namespace
 
@@ -44,21 +32,13 @@ std::optional<int64_t> ParseWhole(absl::string_view text) {
   return static_cast<int64_t>(value);
 }
 
-absl::StatusOr<int64_t> ParseBytes(absl::string_view text) {
-  const std::string plain = absl::AsciiStrToLower(
-      absl::StripAsciiWhitespace(absl::StrReplaceAll(text, {{"\u00a0", " "}, {"\u202f", " "}})));
-  const size_t unit_start = std::min(plain.find_first_not_of("0123456789."), plain.size());
-  const std::optional<double> unit =
-      UnitBytes(absl::StripAsciiWhitespace(absl::string_view(plain).substr(unit_start)));
-  double count = 0;
-  if (!unit || !absl::SimpleAtod(plain.substr(0, unit_start), &count)) {
-    return BadInput(Excerpt(text), " is not a size such as 8GiB, 8 GB, 1.5g or 512MiB");
-  }
-  const double bytes = count * *unit;
-  if (bytes < 1 || bytes > kMaxBytes) {
+absl::StatusOr<int64_t> ParsePoolBytes(absl::string_view text) {
+  const absl::StatusOr<int64_t> bytes = ParseBytes({text.data(), text.size()});
+  if (!bytes.ok()) return BadInput(Excerpt(text), " is ", bytes.status().message());
+  if (*bytes < 1 || *bytes > kMaxBytes) {
     return BadInput(Excerpt(text), " is out of range; a size is from 1 byte to 1000 PB");
   }
-  return std::llround(bytes);
+  return *bytes;
 }
 
 absl::StatusOr<int64_t> PoolSize::InPages(int64_t page_bytes) const {
@@ -82,7 +62,7 @@ absl::StatusOr<PoolSize> ParsePoolSize(absl::string_view text) {
   if (absl::EndsWithIgnoreCase(text, "k")) {
     return BadInput(Excerpt(text), " could be pages or KiB; write the number out, or write KiB");
   }
-  ASSIGN_OR_RETURN(const int64_t bytes, ParseBytes(text));
+  ASSIGN_OR_RETURN(const int64_t bytes, ParsePoolBytes(text));
   return PoolSize{.bytes = bytes};
 }
 

@@ -14,8 +14,8 @@ namespace kvtier::replay {
 // "1.000", which is a thousand in much of the world.
 std::optional<int64_t> ParseWhole(absl::string_view text);
 
-// Bytes, from "8GiB", "8 GB", "1.5g" or "4096". GB counts in thousands; GiB and G in 1,024s.
-absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
+// A size that a pool could have.
+absl::StatusOr<int64_t> ParsePoolBytes(absl::string_view text);
 
 // A pool's size. One of the two is set, or neither for the default.
 struct PoolSize {

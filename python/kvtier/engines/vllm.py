@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import kvtier
+from kvtier._core import _read_bytes
 from kvtier.engines._vllm_copier import BlockCopier
 from kvtier.engines._vllm_interface import base, checked
 from kvtier.engines._vllm_manager import CHUNKS_METRIC, EVICTIONS_METRIC, ChunkManager
@@ -112,6 +113,8 @@ def _read_count(options: Mapping[str, Any], name: str) -> int:
             return int(value)
     except (OverflowError, TypeError, ValueError):
         pass
+    if name == "cpu_bytes_to_use" and isinstance(value, str):
+        return _read_bytes(name, value)
     raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be a whole number")
 
 

@@ -18,6 +18,7 @@ import kvtier
         ({"cpu_bytes_to_use": 41 * BLOCK_BYTES - 1}, 40),
         ({"cpu_bytes_to_use": 40.0 * BLOCK_BYTES, "ranks": 2}, 20),
         ({"cpu_bytes_to_use": str(40 * BLOCK_BYTES), "blocks_per_chunk": 3}, 13),
+        ({"cpu_bytes_to_use": f"{40 * BLOCK_BYTES / 1024} KiB"}, 40),
         ({"cpu_blocks_to_use": 40, "ranks": 2, "blocks_per_chunk": 4}, 10),
     ],
 )
@@ -32,7 +33,8 @@ def test_size(start, options, chunks):
     [
         ({"cpu_blocks_to_use": None}, "exactly one of"),
         ({"cpu_blocks_to_use": 9, "cpu_bytes_to_use": 1 << 20}, "exactly one of"),
-        ({"cpu_bytes_to_use": "8GB"}, "cpu_bytes_to_use is '8GB'; it must be a whole number"),
+        ({"cpu_bytes_to_use": "8 GX"}, "cpu_bytes_to_use is '8 GX', which is not a size"),
+        ({"cpu_blocks_to_use": "8GB"}, "cpu_blocks_to_use is '8GB'; it must be a whole number"),
         ({"cpu_blocks_to_use": 2.5}, "cpu_blocks_to_use is 2.5; it must be a whole number"),
         ({"cpu_blocks_to_use": -1}, "cpu_blocks_to_use is -1; it must be at least 1"),
         ({"cpu_bytes_to_use": 64}, f"cpu_bytes_to_use is 64; it must be at least {BLOCK_BYTES}"),
