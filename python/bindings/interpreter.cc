@@ -1,9 +1,10 @@
 #include "interpreter.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "lifetimes.h"
 
 namespace kvtier::python {
 namespace {
@@ -20,6 +21,14 @@ nb::object Call(nb::handle function, nb::handle arguments, nb::handle keywords) 
 }
 
 }  // namespace
+
+void ParkAtExit(absl::FunctionRef<void()> call) {
+  try {
+    call();
+  } catch (...) {
+    while (true) pause();
+  }
+}
 
 nb::object CallInterop(const char* function, const nb::tuple& arguments) {
   return Call(nb::getattr(interop_module, function), arguments, nb::handle());

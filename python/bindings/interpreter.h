@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
@@ -14,12 +15,17 @@ namespace kvtier::python {
 
 namespace nb = nanobind;
 
+void BindLifetimes(nb::module_& module);
 void BindCacheOps(nb::module_& module);
 void BindPools(nb::module_& module);
 void BindTransfers(nb::module_& module);
 void BindKeys(nb::module_& module);
 void BindStores(nb::module_& module);
 void BindCache(nb::module_& module);
+
+// Runs a function of Python's C API that may take the GIL. An exiting interpreter ends a daemon
+// thread there by unwinding its stack, which C++ frames turn into an abort. It sleeps instead.
+void ParkAtExit(absl::FunctionRef<void()> call);
 
 nb::object CallInterop(const char* function, const nb::tuple& arguments);
 

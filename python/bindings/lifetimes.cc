@@ -1,7 +1,6 @@
 #include "lifetimes.h"
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -108,14 +107,6 @@ void AfterForkInChild() {
 }
 
 }  // namespace
-
-void ParkAtExit(absl::FunctionRef<void()> call) {
-  try {
-    call();
-  } catch (...) {
-    while (true) pause();
-  }
-}
 
 void RunWithoutGil(absl::FunctionRef<void()> work) {
   {

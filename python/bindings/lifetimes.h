@@ -14,12 +14,6 @@
 // The library's threads never take the GIL, so that no wait or destructor can deadlock on it.
 namespace kvtier::python {
 
-void BindLifetimes(nb::module_& module);
-
-// Runs a function of Python's C API that may take the GIL. An exiting interpreter ends a daemon
-// thread there by unwinding its stack, which C++ frames turn into an abort. It sleeps instead.
-void ParkAtExit(absl::FunctionRef<void()> call);
-
 void RunWithoutGil(absl::FunctionRef<void()> work);
 
 // Runs `call` without the GIL, and raises its status or returns its value.
