@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from kvtier.engines._vllm_copier import BlockCopier
+from kvtier.engines.vllm._copier import BlockCopier
 from support import run_python
 
 LAYERS, BLOCKS, HEADS, HEAD_BYTES = 3, 24, 2, 16 * 512
@@ -143,7 +143,7 @@ def test_closing_finishes_the_jobs_and_lets_go_of_the_tensors(device):
 
 
 def test_importing_the_package_imports_no_engine():
-    code = "import sys, kvtier.engines._vllm_copier; print({'vllm', 'torch'} & set(sys.modules))"
+    code = "import sys, kvtier.engines.vllm._copier; print({'vllm', 'torch'} & set(sys.modules))"
     assert run_python("-c", code) == "set()\n"
 
 

@@ -57,14 +57,14 @@ def test_more_memory_than_the_machine_has_is_refused(start):
 def import_anew(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("kvtier.engines.")]:
         monkeypatch.delitem(sys.modules, name)
-    yield lambda: importlib.import_module("kvtier.engines.vllm")
+    yield lambda: importlib.import_module("kvtier.engines.vllm").KvtierSpec
     for name in [name for name in sys.modules if name.startswith("kvtier.engines.")]:
         del sys.modules[name]
 
 
 def test_the_installed_vllm_is_a_tested_one(import_anew, caplog):
     import_anew()
-    assert vllm.__version__ in sys.modules["kvtier.engines._vllm_interface"].TESTED_VERSIONS
+    assert vllm.__version__ in sys.modules["kvtier.engines.vllm._interface"].TESTED_VERSIONS
     assert "was tested with" not in caplog.text
 
 

@@ -8,7 +8,7 @@ from hashlib import blake2s
 from typing import Any, Literal
 
 import kvtier
-from kvtier.engines._vllm_interface import CacheHitSource, ConnectorStats, base, checked
+from kvtier.engines.vllm._interface import CacheHitSource, ConnectorStats, base, checked
 
 CHUNKS_METRIC = "vllm:kv_offload_kvtier_chunks"
 EVICTIONS_METRIC = "vllm:kv_offload_kvtier_evictions"

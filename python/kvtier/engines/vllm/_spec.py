@@ -1,15 +1,13 @@
-"""kvtier as the host tier of vLLM's OffloadingConnector. docs/engines.md has the command line."""
+"""The class that vLLM loads: it reads the options, and makes the manager and the workers."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import kvtier
 from kvtier._core import _read_bytes
-from kvtier.engines._vllm_copier import BlockCopier
-from kvtier.engines._vllm_interface import base, checked
-from kvtier.engines._vllm_manager import CHUNKS_METRIC, EVICTIONS_METRIC, ChunkManager
-
-__all__ = ["KvtierSpec"]
+from kvtier.engines.vllm._copier import BlockCopier
+from kvtier.engines.vllm._interface import base, checked
+from kvtier.engines.vllm._manager import CHUNKS_METRIC, EVICTIONS_METRIC, ChunkManager
 
 # Options of vLLM's own CPU tier that would otherwise be ignored in silence.
 _UNSUPPORTED = ("async_init", "cache_policy_module_path", "canonical_layout", "store_threshold")
