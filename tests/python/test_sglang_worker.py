@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvtier
-from kvtier.engines._sglang_copier import SlotCopier
+from kvtier.engines.sglang._copier import SlotCopier
 from support import refused, run_python, same_bits
 
 LAYOUTS = ["layer_first", "page_first", "page_first_direct"]
@@ -274,7 +274,7 @@ def test_bad_lists_in_host_memory_raise_and_change_nothing(make_rig, device):
 # A failed assertion on the GPU ends the process's use of CUDA.
 BAD_SLOT = """
 import os, sys, torch, kvtier
-from kvtier.engines._sglang_copier import SlotCopier
+from kvtier.engines.sglang._copier import SlotCopier
 device, call, bad_list = sys.argv[1:]
 rows, host = torch.zeros(8, 1, 64, device=device), torch.zeros(1, 8, 1, 64)
 copier = SlotCopier([[rows]], [host], "layer_first", 4)
