@@ -15,7 +15,8 @@ endfunction()
 
 target_sources(kvtier PRIVATE page_store.cc stacked_store.cc store_url.cc)
 target_sources(kvtier PRIVATE
-  disk/disk_catalog.cc disk/disk_store.cc disk/file.cc disk/segment.cc disk/store_directory.cc)
+  disk/claim_table.cc disk/disk_catalog.cc disk/disk_store.cc disk/file.cc disk/segment.cc
+  disk/store_directory.cc)
 
 kvtier_sources_using(libxxhash record.cc)
 set(CMAKE_REQUIRED_INCLUDES ${kvtier_libxxhash_INCLUDE_DIRS})
@@ -34,8 +35,8 @@ else()
 endif()
 
 if(TARGET PkgConfig::kvtier_hiredis)
-  kvtier_sources_using(hiredis valkey/valkey_connection.cc valkey/valkey_exchange.cc
-    valkey/valkey_servers.cc valkey/valkey_store.cc)
+  kvtier_sources_using(hiredis valkey/valkey_claims.cc valkey/valkey_connection.cc
+    valkey/valkey_exchange.cc valkey/valkey_servers.cc valkey/valkey_store.cc)
   target_link_libraries(kvtier PRIVATE $<BUILD_INTERFACE:Boost::headers>)
 else()
   target_sources(kvtier PRIVATE valkey/valkey_absent.cc)

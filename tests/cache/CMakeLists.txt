@@ -1,5 +1,6 @@
 # The stress command uses these too.
-add_library(kvtier_cache_users OBJECT random_user.cc stand_in.cc ../storage/redis_server.cc)
+add_library(kvtier_cache_users OBJECT random_user.cc stand_in.cc ../storage/redis_server.cc
+  ../storage/tcp_proxy.cc)
 target_link_libraries(kvtier_cache_users PRIVATE kvtier_test_support)
 target_precompile_headers(kvtier_cache_users REUSE_FROM kvtier_test_support)
 # It fills and compares every byte.

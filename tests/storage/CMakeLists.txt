@@ -1,5 +1,6 @@
-kvtier_add_test(storage conformance_test.cc disk_fault_test.cc disk_test.cc host_pool_test.cc
-  redis_server.cc store_support.cc valkey_test.cc)
+kvtier_add_test(storage claim_test.cc conformance_test.cc disk_fault_test.cc disk_test.cc
+  host_pool_test.cc redis_server.cc store_support.cc tcp_proxy.cc valkey_network_test.cc
+  valkey_test.cc)
 
 # Every build compiles the fuzzer, so that it cannot rot; only clang can link it.
 add_library(kvtier_storage_fuzzer OBJECT reader_fuzzer.cc)

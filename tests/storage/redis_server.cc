@@ -1,7 +1,9 @@
 #include "storage/redis_server.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -39,6 +41,28 @@ std::vector<std::string> CliArguments(int port, std::vector<std::string> command
   return command;
 }
 
+// This port, and a cluster's 10,000 above it, lie below those that outgoing connections get.
+int RandomPort() { return 12000 + std::random_device()() % 10000; }
+
+bool IsFree(int port) {
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_port = htons(port);
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int on = 1;
+  setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  const bool is_free = bind(fd, reinterpret_cast<sockaddr*>(&address), sizeof(address)) == 0;
+  close(fd);
+  return is_free;
+}
+
+void KillAndWait(pid_t& pid) {
+  if (pid == 0) return;
+  kill(pid, SIGKILL);
+  waitpid(std::exchange(pid, 0), nullptr, 0);
+}
+
 std::unique_ptr<RedisServer> StartNode() {
   return std::make_unique<RedisServer>(std::vector<std::string>{
       "--cluster-enabled", "yes", "--cluster-require-full-coverage", "no",
@@ -57,15 +81,21 @@ std::string WhyNoValkey() {
   return "";
 }
 
-std::string FindRedisProgram(const std::string& role) {
-  const char* path = std::getenv("PATH");
-  for (const absl::string_view directory : absl::StrSplit(path == nullptr ? "" : path, ':')) {
-    for (const char* family : {"/valkey-", "/redis-"}) {
-      std::string program = std::string{directory} + family + role;
+std::string FindProgram(const std::vector<std::string>& names) {
+  const char* variable = std::getenv("PATH");
+  // Debian puts daemons where only root's path looks.
+  const std::string path = std::string(variable == nullptr ? "" : variable) + ":/usr/sbin";
+  for (const absl::string_view directory : absl::StrSplit(path, ':')) {
+    for (const std::string& name : names) {
+      std::string program = std::string{directory} + "/" + name;
       if (access(program.c_str(), X_OK) == 0) return program;
     }
   }
   return "";
+}
+
+std::string FindRedisProgram(const std::string& role) {
+  return FindProgram({"valkey-" + role, "redis-" + role});
 }
 
 std::string RunProgram(const std::vector<std::string>& arguments, const std::string& input) {
@@ -86,10 +116,8 @@ void WaitUntil(const std::string& what, const std::function<bool()>& condition) 
 }
 
 RedisServer::RedisServer(std::vector<std::string> arguments) : arguments_(std::move(arguments)) {
-  // This port, and the cluster's 10,000 above it, lie below those that outgoing connections get.
-  std::random_device random;
   for (int attempt = 0; attempt < 20; ++attempt) {
-    port_ = 12000 + random() % 10000;
+    port_ = RandomPort();
     if (TryStart()) return;
   }
   throw std::runtime_error("cannot start a server: " + ReadFile(directory_ / "log"));
@@ -123,11 +151,7 @@ int64_t RedisServer::Info(const std::string& label) const {
   return at == std::string::npos ? 0 : std::stoll(info.substr(at + label.size()));
 }
 
-void RedisServer::Kill() {
-  if (pid_ == 0) return;
-  kill(pid_, SIGKILL);
-  waitpid(std::exchange(pid_, 0), nullptr, 0);
-}
+void RedisServer::Kill() { KillAndWait(pid_); }
 
 void RedisServer::Restart() {
   Kill();
@@ -142,6 +166,49 @@ void RedisServer::Freeze() const {
 
 void RedisServer::Thaw() const {
   if (pid_ != 0) kill(pid_, SIGCONT);
+}
+
+std::string Twemproxy::WhyNot() {
+  if (FindProgram({"nutcracker"}).empty()) return "nutcracker is not installed";
+  return WhyNoValkey();
+}
+
+Twemproxy::Twemproxy(const std::string& password) : password_(password) {
+  for (const RedisServer& server : servers_) {
+    if (!password.empty()) server.Cli({"CONFIG", "SET", "requirepass", password});
+  }
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    port_ = RandomPort();
+    if (TryStart()) return;
+  }
+  throw std::runtime_error("cannot start twemproxy: " + ReadFile(directory_ / "log"));
+}
+
+bool Twemproxy::TryStart() {
+  // It does not log that it listens, so it is asked, and nobody else must be there to answer.
+  if (!IsFree(port_)) return false;
+  std::string pool = "pool:\n  listen: " + address() + "\n  redis: true\n  hash: murmur\n";
+  if (!password_.empty()) pool += "  redis_auth: " + password_ + "\n";
+  pool += "  servers:\n";
+  for (const RedisServer& server : servers_) pool += "   - " + server.address() + ":1\n";
+  WriteFile(directory_ / "pool.yml", pool);
+  pid_ = Spawn({FindProgram({"nutcracker"}), "--conf-file", directory_ / "pool.yml", "--stats-addr",
+                "127.0.0.1", "--stats-port", std::to_string(RandomPort())},
+               "/dev/null", directory_ / "log");
+  WaitUntil("twemproxy has started", [&] {
+    if (waitpid(pid_, nullptr, WNOHANG) == pid_) pid_ = 0;
+    if (pid_ == 0) return true;
+    const std::string answer = RunProgram(CliArguments(port_, {"PING"}));
+    return answer == "PONG" || absl::StrContains(answer, "NOAUTH");
+  });
+  return pid_ != 0;
+}
+
+void Twemproxy::Kill() { KillAndWait(pid_); }
+
+void Twemproxy::Restart() {
+  Kill();
+  WaitUntil("twemproxy has its port again", [&] { return TryStart(); });
 }
 
 RedisCluster::RedisCluster() {

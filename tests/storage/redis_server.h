@@ -15,6 +15,8 @@ namespace kvtier::test {
 // Why the Valkey store cannot be tried here, or nothing.
 std::string WhyNoValkey();
 
+// The path of a program with one of these names, or nothing.
+std::string FindProgram(const std::vector<std::string>& names);
 // The path of redis-ROLE or valkey-ROLE, or nothing.
 std::string FindRedisProgram(const std::string& role);
 
@@ -52,6 +54,33 @@ class RedisServer {
   bool TryStart();
 
   std::vector<std::string> arguments_;
+  TempDirectory directory_;
+  int port_ = 0;
+  pid_t pid_ = 0;
+};
+
+// twemproxy with two servers behind it.
+class Twemproxy {
+ public:
+  // Why it cannot be tried here, or nothing.
+  static std::string WhyNot();
+
+  // With a password, the proxy and the servers all ask for it.
+  explicit Twemproxy(const std::string& password = "");
+  ~Twemproxy() { Kill(); }
+
+  RedisServer& server(int i) { return servers_[i]; }
+  std::string address() const { return "127.0.0.1:" + std::to_string(port_); }
+  std::string url() const { return "redis://" + address(); }
+
+  void Kill();
+  void Restart();
+
+ private:
+  bool TryStart();
+
+  std::string password_;
+  RedisServer servers_[2] = {RedisServer(), RedisServer()};
   TempDirectory directory_;
   int port_ = 0;
   pid_t pid_ = 0;

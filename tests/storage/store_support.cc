@@ -71,6 +71,7 @@ std::string Letters(const Results& results) {
   using Code = absl::StatusCode;
   static const std::map<Code, char> kLetters = {{Code::kOk, '+'},
                                                 {Code::kNotFound, '-'},
+                                                {Code::kAborted, 'A'},
                                                 {Code::kDeadlineExceeded, 'D'},
                                                 {Code::kResourceExhausted, 'F'},
                                                 {Code::kInvalidArgument, 'I'},
@@ -103,6 +104,15 @@ std::string Get(const Store& store, const Keys& keys, int64_t bytes, CallOptions
 
 std::string Contains(const Store& store, const Keys& keys) {
   return Letters(store->Contains(std::vector<std::string_view>(keys.begin(), keys.end()), Ample()));
+}
+
+std::string Claim(const Store& store, const Keys& keys, absl::Duration lease) {
+  return Letters(BuiltIn(store).Claim(std::vector<std::string_view>(keys.begin(), keys.end()),
+                                      lease, Ample()));
+}
+
+void Unclaim(const Store& store, const Keys& keys) {
+  BuiltIn(store).Unclaim(std::vector<std::string_view>(keys.begin(), keys.end()), Ample());
 }
 
 std::string Erase(const Store& store, const Keys& keys) {

@@ -11,11 +11,14 @@
 
 #include "absl/time/clock.h"
 #include "kvtier/stores.h"
+#include "storage/built_in_store.h"
 #include "storage/redis_server.h"
 #include "support/status_matchers.h"
 
 #define SKIP_WITHOUT_VALKEY() \
   if (const std::string why = ::kvtier::test::WhyNoValkey(); !why.empty()) GTEST_SKIP() << why
+#define SKIP_WITHOUT_TWEMPROXY() \
+  if (const std::string why = ::kvtier::test::Twemproxy::WhyNot(); !why.empty()) GTEST_SKIP() << why
 
 namespace kvtier::test {
 
@@ -54,7 +57,7 @@ class Pages {
 };
 
 // A letter for each result: + OK, - NotFound, D DeadlineExceeded, F full, I InvalidArgument,
-// U Unavailable, and ? for the rest.
+// U Unavailable, A Aborted, and ? for the rest.
 std::string Letters(const Results& results);
 inline std::string All(char letter, size_t count) { return std::string(count, letter); }
 
@@ -69,6 +72,17 @@ std::string Put(const Store& store, const Keys& keys, int64_t bytes, CallOptions
 std::string Get(const Store& store, const Keys& keys, int64_t bytes, CallOptions options = {});
 std::string Contains(const Store& store, const Keys& keys);
 std::string Erase(const Store& store, const Keys& keys);
+std::string Claim(const Store& store, const Keys& keys, absl::Duration lease = absl::Hours(1));
+void Unclaim(const Store& store, const Keys& keys);
+
+inline internal::BuiltInStore& BuiltIn(const Store& store) {
+  return dynamic_cast<internal::BuiltInStore&>(*store);
+}
+
+// Opens a Valkey store on which a loaded machine does not look like a dead server.
+inline Store OpenPatient(const std::string& url, const std::string& options = "") {
+  return Must(OpenStore(url + "?timeout=60s&" + options));
+}
 
 // A store as an engine would write one.
 class MemoryStore : public PageStore {

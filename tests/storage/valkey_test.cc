@@ -21,11 +21,6 @@ constexpr absl::Duration kSlack = absl::Seconds(20);
 // The name of the key "a" on a server.
 constexpr char kNameOfA[] = "kvtier:61";
 
-// A loaded machine must not look like a dead server.
-Store OpenPatient(const std::string& url, const std::string& options = "") {
-  return Must(OpenStore(url + "?timeout=60s&" + options));
-}
-
 class Valkey : public ::testing::Test {
  protected:
   void SetUp() override { SKIP_WITHOUT_VALKEY(); }

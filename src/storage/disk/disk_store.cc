@@ -1,11 +1,14 @@
 #include "storage/disk/disk_store.h"
 
-#include <mutex>
+#include <filesystem>
 #include <optional>
 
 #include "absl/time/clock.h"
 #include "core/log.h"
+#include "core/mutex.h"
 #include "core/status.h"
+#include "storage/built_in_store.h"
+#include "storage/disk/claim_table.h"
 #include "storage/disk/disk_catalog.h"
 #include "storage/disk/page_queue.h"
 
@@ -18,7 +21,13 @@ absl::Status TooLate() {
   return absl::DeadlineExceededError("the deadline passed before the disk store reached this key");
 }
 
-class DiskStore final : public PageStore {
+std::string UrlOf(const std::string& directory) {
+  std::error_code error;
+  const std::string path = std::filesystem::absolute(directory, error);
+  return "file://" + (error ? directory : path);
+}
+
+class DiskStore final : public BuiltInStore {
  public:
   DiskStore(DiskStoreOptions options, FileCalls calls)
       : options_(std::move(options)), calls_(std::move(calls)) {}
@@ -29,6 +38,27 @@ class DiskStore final : public PageStore {
     return catalog_.emplace(std::move(directory), options_.bytes).Load();
   }
 
+  std::string name() const override { return name_; }
+  bool read_only() const override { return false; }
+
+  std::vector<absl::Status> Claim(absl::Span<const std::string_view> keys, absl::Duration lease,
+                                  absl::Time deadline) override {
+    // Held over the look-up, or a page could be written and unclaimed just after it.
+    const MutexLock lock(claims_mutex_);
+    std::vector<absl::Status> results = Contains(keys, deadline);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (absl::IsNotFound(results[i]) && !claims_.TryClaim(keys[i], lease)) {
+        results[i] = ClaimedPage();
+      }
+    }
+    return results;
+  }
+
+  void Unclaim(absl::Span<const std::string_view> keys, absl::Time /*deadline*/) override {
+    const MutexLock lock(claims_mutex_);
+    for (const std::string_view key : keys) claims_.Unclaim(key);
+  }
+
  private:
   using Page = DiskCatalog::Page;
 
@@ -36,7 +66,7 @@ class DiskStore final : public PageStore {
   class Lease {
    public:
     explicit Lease(DiskStore& store) : store_(store) {
-      const std::lock_guard lock(store_.queues_mutex_);
+      const MutexLock lock(store_.queues_mutex_);
       if (store_.idle_queues_.empty()) {
         queue_ = std::make_unique<PageQueue>(store_.options_.io_uring);
       } else {
@@ -47,7 +77,7 @@ class DiskStore final : public PageStore {
     ~Lease() {
       while (!queue_->empty()) queue_->Finish();
       if (queue_->is_spent()) return;
-      const std::lock_guard lock(store_.queues_mutex_);
+      const MutexLock lock(store_.queues_mutex_);
       store_.idle_queues_.push_back(std::move(queue_));
     }
     PageQueue* operator->() const { return queue_.get(); }
@@ -149,10 +179,13 @@ class DiskStore final : public PageStore {
   }
 
   const DiskStoreOptions options_;
+  const std::string name_ = UrlOf(options_.directory);
   const FileCalls calls_;
   std::optional<DiskCatalog> catalog_;
-  std::mutex queues_mutex_;
-  std::vector<std::unique_ptr<PageQueue>> idle_queues_;
+  Mutex queues_mutex_;
+  std::vector<std::unique_ptr<PageQueue>> idle_queues_ ABSL_GUARDED_BY(queues_mutex_);
+  Mutex claims_mutex_;
+  ClaimTable claims_ ABSL_GUARDED_BY(claims_mutex_);
 };
 
 }  // namespace

@@ -25,7 +25,7 @@ namespace {
 constexpr int kDefaultPort = 6379;
 constexpr size_t kInputBytes = 32 << 10;
 constexpr size_t kLongestLengthLine = 32;
-constexpr size_t kCommandsPerSend = 64;
+constexpr size_t kCommandsPerSend = 256;
 
 void AppendArguments(std::string& out, std::initializer_list<absl::string_view> arguments) {
   for (const absl::string_view argument : arguments) {
@@ -33,8 +33,11 @@ void AppendArguments(std::string& out, std::initializer_list<absl::string_view> 
   }
 }
 
+absl::Status HungUp() { return absl::AbortedError("the server closed the connection"); }
+
 absl::Status SocketError() {
   if (errno == EAGAIN || errno == EINTR) return absl::OkStatus();
+  if (errno == ECONNRESET || errno == EPIPE) return HungUp();
   return absl::UnavailableError(std::generic_category().message(errno));
 }
 
@@ -111,6 +114,7 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress
 }
 
 void Connection::Queue(Command command) {
+  queued_bytes_ += command.size();
   landings_.push_back(command.landing);
   output_.push_back(std::move(command));
 }
@@ -144,8 +148,7 @@ absl::Status Connection::Send() {
   traffic_.sent += count;
   sent_of_first_ += count;
   while (!output_.empty()) {
-    const Command& first = output_.front();
-    const size_t size = first.head.size() + first.page.size() + first.tail.size();
+    const size_t size = output_.front().size();
     if (sent_of_first_ < size) break;
     sent_of_first_ -= size;
     output_.pop_front();
@@ -161,7 +164,7 @@ absl::Status Connection::Receive(absl::FunctionRef<void(const Reply&)> on_reply)
       {{page.data(), page_room}, {input_.data() + input_kept_, input_.size() - input_kept_}}};
   const ssize_t count = readv(fd(), parts.data(), parts.size());
   if (count < 0) return SocketError();
-  if (count == 0) return absl::UnavailableError("the server closed the connection");
+  if (count == 0) return HungUp();
   traffic_.received += count;
   const size_t landed = std::min<size_t>(count, page_room);
   page.remove_prefix(landed);

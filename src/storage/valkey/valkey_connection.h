@@ -33,6 +33,8 @@ struct Command {
   // A SET whose value is `header` followed by `page`.
   static Command Set(absl::string_view name, Bytes header, Bytes page, absl::Duration expiry);
 
+  size_t size() const { return head.size() + page.size() + tail.size(); }
+
   std::string head;
   Bytes page;
   std::string tail;
@@ -47,6 +49,11 @@ struct Reply {
 };
 
 inline absl::string_view TextOf(const redisReply& reply) { return {reply.str, reply.len}; }
+
+inline absl::Status Expect(const Reply& reply, int type) {
+  if (reply.value.type == type) return absl::OkStatus();
+  return absl::UnavailableError("the server's reply does not fit the command");
+}
 
 // A non-blocking connection that logs in by itself. hiredis connects and parses. Pages go round it,
 // because it would copy each several times, and its writes can raise SIGPIPE. For one thread at a
@@ -67,12 +74,13 @@ class Connection {
   void Queue(Command command);
 
   // Sends and receives what it can without waiting, and passes on each whole reply. After an error
-  // the connection is useless.
+  // the connection is useless. Aborted means that the server hung up.
   absl::Status Advance(absl::FunctionRef<void(const Reply&)> on_reply);
 
   int fd() const { return context_->fd; }
   short poll_events() const;
   bool is_idle() const { return output_.empty() && landings_.empty(); }
+  int64_t unsent_bytes() const { return queued_bytes_ - traffic_.sent; }
   Traffic traffic() const { return traffic_; }
 
  private:
@@ -94,6 +102,7 @@ class Connection {
   size_t unsent_steps_ = 0;
   std::deque<Command> output_;
   size_t sent_of_first_ = 0;
+  int64_t queued_bytes_ = 0;
 
   std::deque<absl::Span<std::byte>> landings_;  // One for each reply to come.
   std::vector<char> input_;

@@ -14,9 +14,12 @@ namespace {
 
 using Server = ValkeyServers::Server;
 
-// A connection takes further commands until it is owed this much.
-constexpr size_t kPipelineCommands = 256;
-constexpr int64_t kPipelineBytes = 2 * kMiB;
+// A connection takes further commands while it is within these. They are wide, so that a call
+// rarely waits for a reply before it has sent all. The first two bound what a proxy or the server
+// has to buffer. The last has a page's checksum taken shortly before the page is sent.
+constexpr size_t kOwedReplies = 4096;
+constexpr int64_t kOwedReadBytes = 8 * kMiB;
+constexpr int64_t kUnsentBytes = 1 * kMiB;
 // Less than this is not worth another connection.
 constexpr int64_t kBytesPerConnection = 64 * kKiB;
 constexpr int kMaxRedirects = 5;
@@ -132,15 +135,22 @@ class Exchange {
     }
   }
 
+  bool IsFull(const Link& link) const {
+    return link.owed.size() >= kOwedReplies || link.connection->unsent_bytes() >= kUnsentBytes ||
+           (batch_.reads && link.owed_bytes >= kOwedReadBytes);
+  }
+
   // The least busy link, or a new one. Null if all are full, or if the route has now failed.
   Link* ChooseLink(Route& route) {
-    const auto least = std::ranges::min_element(route.links, {}, &Link::owed_bytes);
+    const auto least = std::ranges::min_element(route.links, {}, [&](const Link& link) {
+      return std::pair(IsFull(link), link.owed_bytes);
+    });
     if (least != route.links.end()) {
-      const bool full =
-          least->owed.size() >= kPipelineCommands || least->owed_bytes >= kPipelineBytes;
-      if (least->owed_bytes < kBytesPerConnection || route.links.size() >= options_.connections) {
+      const bool is_busy =
+          least->owed_bytes >= kBytesPerConnection || least->owed.size() >= kOwedReplies;
+      if (!is_busy || route.links.size() >= options_.connections) {
         if (least->owed.empty()) least->last_traffic = SteadyClock::now();
-        return full ? nullptr : &*least;
+        return IsFull(*least) ? nullptr : &*least;
       }
     }
     Link link{.connection = route.trust_idle ? servers_.TakeIdle(*route.server) : nullptr};
@@ -230,7 +240,13 @@ class Exchange {
       }
       return;
     }
-    if (route.failure.ok()) route.failure = servers_.ReportFailure(*route.server, status, silent);
+    if (route.failure.ok() && !absl::IsAborted(status)) {
+      route.failure = servers_.ReportFailure(*route.server, status, silent);
+    } else if (route.failure.ok()) {
+      const absl::Status hung_up = absl::UnavailableError(status.message());
+      route.failure = batch_.optional ? servers_.ReportHangUp(*route.server, hung_up, route.start)
+                                      : servers_.ReportFailure(*route.server, hung_up, silent);
+    }
     for (const Request& request : link.owed) Finish(request, route.failure);
   }
 
@@ -257,6 +273,7 @@ class Exchange {
 
 std::vector<absl::Status> RunBatch(ValkeyServers& servers, const ValkeyStoreOptions& options,
                                    const ValkeyBatch& batch, absl::Time deadline) {
+  if (batch.items.empty()) return {};
   std::vector<absl::Status> results =
       Exchange(servers, options, batch).Run(servers.TakeServerToAsk(), deadline);
   results.pop_back();
@@ -266,7 +283,7 @@ std::vector<absl::Status> RunBatch(ValkeyServers& servers, const ValkeyStoreOpti
 absl::Status FetchMap(ValkeyServers& servers, const ValkeyStoreOptions& options, Server* server) {
   // A server that is silent times out first; this only ends one that never stops talking.
   const absl::Time deadline = absl::Now() + 4 * options.timeout;
-  return Exchange(servers, options, {}).Run(server, deadline).back();
+  return Exchange(servers, options, {.optional = true}).Run(server, deadline).back();
 }
 
 }  // namespace kvtier::internal

@@ -11,9 +11,13 @@ namespace kvtier::internal {
 struct ValkeyBatch {
   struct Item {
     ValkeyServers::Server* server;
-    int64_t bytes;  // Of the page that it sends or expects.
+    int64_t bytes = 0;  // Of the page that it sends or expects.
   };
 
+  // A healthy server may refuse these commands, and a proxy may do so by hanging up.
+  bool optional = false;
+  // The items' bytes come in the replies.
+  bool reads = false;
   std::vector<Item> items;
   // Called when the item is about to be sent, perhaps more than once.
   std::function<Command(size_t item)> command;
@@ -27,7 +31,8 @@ struct ValkeyBatch {
 std::vector<absl::Status> RunBatch(ValkeyServers& servers, const ValkeyStoreOptions& options,
                                    const ValkeyBatch& batch, absl::Time deadline);
 
-// Asks one server for the map of hash slots. Unimplemented if it is not part of a cluster.
+// Asks one server for the map of hash slots. Unimplemented if it is not part of a cluster. A server
+// that hangs up is not taken to be down.
 absl::Status FetchMap(ValkeyServers& servers, const ValkeyStoreOptions& options,
                       ValkeyServers::Server* server);
 

@@ -28,15 +28,21 @@ bool IsInteger(const redisReply& reply, int64_t low, int64_t high) {
   return reply.type == REDIS_REPLY_INTEGER && reply.integer >= low && reply.integer <= high;
 }
 
+absl::Status Named(const ServerAddress& address, const absl::Status& failure) {
+  return {failure.code(), absl::StrCat("server ", address.ToString(), ": ", failure.message())};
+}
+
 }  // namespace
 
+absl::string_view HashedPart(absl::string_view name) {
+  const size_t open = name.find('{');
+  const size_t close = name.find('}', open);
+  if (close == absl::string_view::npos || close == open + 1) return name;
+  return name.substr(open + 1, close - open - 1);
+}
+
 int HashSlot(absl::string_view name) {
-  if (const size_t open = name.find('{'); open != absl::string_view::npos) {
-    const size_t close = name.find('}', open);
-    if (close != absl::string_view::npos && close > open + 1) {
-      name = name.substr(open + 1, close - open - 1);
-    }
-  }
+  name = HashedPart(name);
   boost::crc_optimal<16, 0x1021> xmodem;
   xmodem.process_bytes(name.data(), name.size());
   return xmodem.checksum() % kHashSlots;
@@ -46,6 +52,7 @@ ValkeyServers::ValkeyServers(const std::vector<ServerAddress>& seeds, absl::Dura
     : timeout_(absl::ToChronoNanoseconds(timeout)) {
   for (const ServerAddress& seed : seeds) seeds_.push_back(Find(seed, nullptr));
   members_ = seeds_;
+  is_cluster_ = seeds_.size() > 1;
   owners_.assign(kHashSlots, seeds_.front());
 }
 
@@ -65,7 +72,7 @@ std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
                                                              absl::string_view error) {
   const std::vector<absl::string_view> words = absl::StrSplit(error, ' ');
   const std::lock_guard lock(mutex_);
-  if (words[0] == "CLUSTERDOWN" || words[0] == "MOVED") map_in_doubt_ = true;
+  if (words[0] == "CLUSTERDOWN" || words[0] == "MOVED") is_cluster_ = map_in_doubt_ = true;
   if (words.size() != 3 || (words[0] != "MOVED" && words[0] != "ASK")) return std::nullopt;
 
   // An IPv6 host comes without brackets.
@@ -86,7 +93,7 @@ std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
 ValkeyServers::Server* ValkeyServers::TakeServerToAsk() {
   const auto now = SteadyClock::now();
   const std::lock_guard lock(mutex_);
-  if (!map_in_doubt_ || now < next_map_) return nullptr;
+  if (!is_cluster_ || !map_in_doubt_ || now < next_map_) return nullptr;
   auto next = std::ranges::find_if(members_, [](const Server* server) {
     return server->failure_.ok() && server->silence_ == SteadyClock::duration::zero();
   });
@@ -106,6 +113,7 @@ void ValkeyServers::LearnMap(const Server& from, const redisReply& slots) {
   map_in_doubt_ = false;
   // An error or an empty map says nothing of the other nodes, and the seeds may all be gone.
   if (ElementsOf(slots).empty()) return;
+  is_cluster_ = true;
   std::vector<Server*> listed = seeds_;
   for (const redisReply* range : ElementsOf(slots)) {
     const absl::Span<redisReply* const> fields = ElementsOf(*range);
@@ -158,8 +166,7 @@ void ValkeyServers::ReportAnswer(Server& server) {
 
 absl::Status ValkeyServers::ReportFailure(Server& server, const absl::Status& failure,
                                           bool silent) {
-  absl::Status named(failure.code(),
-                     absl::StrCat("server ", server.address_.ToString(), ": ", failure.message()));
+  absl::Status named = Named(server.address_, failure);
   std::unique_lock lock(mutex_);
   const bool was_up = std::exchange(server.failure_, Unshared(named)).ok();
   server.idle_.clear();
@@ -172,6 +179,14 @@ absl::Status ValkeyServers::ReportFailure(Server& server, const absl::Status& fa
   lock.unlock();
   if (was_up) Log(LogLevel::kWarning, named.message());
   return named;
+}
+
+absl::Status ValkeyServers::ReportHangUp(Server& server, const absl::Status& failure,
+                                         SteadyClock::time_point start) {
+  const std::lock_guard lock(mutex_);
+  // If this was the one call let through after a back-off, the next one takes its place.
+  if (start >= server.trial_start_) server.next_try_ = SteadyClock::now();
+  return Named(server.address_, failure);
 }
 
 void ValkeyServers::ReportCutShort(Server& server, SteadyClock::time_point start, bool heard) {

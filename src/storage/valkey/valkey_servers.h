@@ -13,7 +13,9 @@ namespace kvtier::internal {
 
 inline constexpr int kHashSlots = 16384;
 
-// The cluster's hash slot for a key's name, hash tags included.
+// The name's hash tag, or all of it if it has none.
+absl::string_view HashedPart(absl::string_view name);
+// The cluster's hash slot for a key's name.
 int HashSlot(absl::string_view name);
 
 // What the calls on one store share: which server has which hash slot, which servers are down, and
@@ -55,6 +57,7 @@ class ValkeyServers {
   std::optional<Redirect> Follow(const Server& from, absl::string_view error);
 
   // The server to ask for CLUSTER SLOTS, if the map may be out of date and was not just asked for.
+  // Null until there is a sign of a cluster, since a proxy may hang up on that command.
   Server* TakeServerToAsk();
   void LearnMap(const Server& from, const redisReply& slots);
 
@@ -65,6 +68,10 @@ class ValkeyServers {
   // Returns `failure` with the server's name. `silent` failures cost a time-out each, and so are
   // tried again no sooner than that.
   absl::Status ReportFailure(Server& server, const absl::Status& failure, bool silent);
+  // It hung up on a command that it need not know, in a call that began at `start`. That proves
+  // nothing. Returns `failure` with the server's name.
+  absl::Status ReportHangUp(Server& server, const absl::Status& failure,
+                            SteadyClock::time_point start);
   // A call that began at `start` reached its deadline with no reply, which alone proves nothing.
   // Unless it `heard` part of one, its wait counts towards a time-out.
   void ReportCutShort(Server& server, SteadyClock::time_point start, bool heard);
@@ -83,6 +90,7 @@ class ValkeyServers {
   std::map<std::string, Server> servers_;
   std::vector<Server*> owners_;   // By hash slot.
   std::vector<Server*> members_;  // The seeds and all in the last map, next to be asked first.
+  bool is_cluster_ = false;
   bool map_in_doubt_ = true;
   SteadyClock::time_point next_map_;
 };

@@ -5,6 +5,8 @@
 #include "core/log.h"
 #include "core/status.h"
 #include "kvtier/stores.h"
+#include "storage/built_in_store.h"
+#include "storage/valkey/valkey_claims.h"
 #include "storage/valkey/valkey_exchange.h"
 
 namespace kvtier {
@@ -19,12 +21,7 @@ constexpr char kDeleteIfHeaderIs[] =
     "if redis.call('GETRANGE', KEYS[1], 0, 127) == ARGV[1] then redis.call('DEL', KEYS[1]) end "
     "return 0";
 
-absl::Status Expect(const Reply& reply, int type) {
-  if (reply.value.type == type) return absl::OkStatus();
-  return absl::UnavailableError("the server's reply does not fit the command");
-}
-
-class ValkeyStore final : public PageStore {
+class ValkeyStore final : public BuiltInStore {
  public:
   ValkeyStore(ValkeyStoreOptions options, const std::vector<ServerAddress>& seeds)
       : options_(std::move(options)), servers_(seeds, options_.timeout) {}
@@ -43,9 +40,56 @@ class ValkeyStore final : public PageStore {
     return absl::OkStatus();
   }
 
+  std::string name() const override {
+    std::string name = "redis://";
+    for (const ValkeyServers::Server* seed : servers_.seeds()) {
+      absl::StrAppend(&name, seed->address().ToString(), ",");
+    }
+    name.pop_back();
+    if (options_.database != 0) absl::StrAppend(&name, "/", options_.database);
+    return name;
+  }
+
+  bool read_only() const override { return false; }
+
+  std::vector<absl::Status> Claim(absl::Span<const std::string_view> keys, absl::Duration lease,
+                                  absl::Time deadline) override {
+    if (claims_.is_paused() || absl::Now() >= deadline) return Contains(keys, deadline);
+    std::vector<absl::Status> results = claims_.Claim(NamesOf(keys), lease, deadline);
+
+    // Where the script failed, a plain look-up tells a refusal from a server that is unwell.
+    const auto is_answer = [](const absl::Status& status) {
+      return status.ok() || absl::IsNotFound(status) || absl::IsAborted(status);
+    };
+    std::vector<size_t> places;
+    std::vector<std::string_view> unanswered;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (is_answer(results[i])) continue;
+      places.push_back(i);
+      unanswered.push_back(keys[i]);
+    }
+    const std::vector<absl::Status> answers = Contains(unanswered, deadline);
+    if (std::ranges::any_of(answers, is_answer) &&
+        std::ranges::none_of(results, absl::IsNotFound)) {
+      claims_.Pause(results[places[0]]);
+    }
+    for (size_t i = 0; i < places.size(); ++i) results[places[i]] = answers[i];
+    return results;
+  }
+
+  void Unclaim(absl::Span<const std::string_view> keys, absl::Time deadline) override {
+    if (absl::Now() < deadline) claims_.Unclaim(NamesOf(keys), deadline);
+  }
+
  private:
   std::string NameOf(std::string_view key) const {
     return options_.prefix + absl::BytesToHexString({key.data(), key.size()});
+  }
+
+  std::vector<std::string> NamesOf(absl::Span<const std::string_view> keys) const {
+    std::vector<std::string> names;
+    for (const std::string_view key : keys) names.push_back(NameOf(key));
+    return names;
   }
 
   ValkeyBatch::Item ItemFor(std::string_view key, int64_t bytes) {
@@ -89,7 +133,7 @@ class ValkeyStore final : public PageStore {
   void DoGet(absl::Span<const Read> reads, absl::Time deadline,
              absl::Span<absl::Status> results) override {
     std::vector<Damaged> damaged;
-    ValkeyBatch batch;
+    ValkeyBatch batch{.reads = true};
     for (const Read& read : reads) batch.items.push_back(ItemFor(read.key, read.page.size()));
     batch.command = [&](size_t i) {
       Command get = Command::Of({"GET", NameOf(reads[i].key)});
@@ -119,7 +163,7 @@ class ValkeyStore final : public PageStore {
   void Discard(const std::vector<Damaged>& damaged, absl::Time deadline) {
     Log(LogLevel::kWarning, absl::StrCat("found ", damaged.size(), " damaged values, among them ",
                                          NameOf(damaged[0].key)));
-    ValkeyBatch batch;
+    ValkeyBatch batch{.optional = true};
     for (const Damaged& value : damaged) batch.items.push_back(ItemFor(value.key, 0));
     batch.command = [&](size_t i) {
       return Command::Of(
@@ -158,6 +202,7 @@ class ValkeyStore final : public PageStore {
 
   const ValkeyStoreOptions options_;
   ValkeyServers servers_;
+  ValkeyClaims claims_{servers_, options_};
 };
 
 absl::Status CheckDuration(absl::string_view name, absl::Duration value, absl::Duration longest) {
