@@ -5,6 +5,7 @@ project(kvtier VERSION 0.1.0 LANGUAGES CXX
 option(KVTIER_CUDA "Build the CUDA device where a toolkit is found" ON)
 option(KVTIER_LIBURING "Use io_uring in the disk store where liburing is found" ON)
 option(KVTIER_HIREDIS "Build the Valkey store where hiredis is found" ON)
+option(KVTIER_TLS "Give the Valkey store TLS where OpenSSL's libssl is found" ON)
 option(KVTIER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_BUILD_PROGRAMS "Build the tools, the examples and kvtier-bench" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_BUILD_PYTHON "Build the Python package where nanobind is found" OFF)

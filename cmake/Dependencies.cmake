@@ -8,7 +8,7 @@ if(NOT TARGET spdlog::spdlog)
   find_package(spdlog REQUIRED)
 endif()
 find_package(Boost 1.74 CONFIG REQUIRED)
-find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto OPTIONAL_COMPONENTS SSL)
 find_package(PkgConfig REQUIRED)
 
 # Makes the target PkgConfig::kvtier_NAME, and lists NAME in kvtier_modules, if pkg-config has it.

@@ -16,7 +16,7 @@
 namespace kvtier {
 
 // Opens "file:///DIR?size=20GiB" or "redis://[user:password@]HOST[:PORT][/DATABASE][?OPTIONS]".
-// No error repeats a password.
+// With "rediss://" it uses TLS. No error repeats a password.
 absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url);
 
 struct DiskStoreOptions {
@@ -49,11 +49,23 @@ struct ValkeyStoreOptions {
   int connections = 4;
   // A server that stays silent this long counts as down.
   absl::Duration timeout = absl::Seconds(2);
+  // In place of `password`: a file that holds it, or the name of an environment variable that does.
+  std::string password_file{};
+  std::string password_env{};
+  // The server's certificate is always verified. The options below need this one.
+  bool tls = false;
+  // The authorities to trust, as PEM. Empty for the system's.
+  std::string ca_file{};
+  // The client's certificate and its key, as PEM. Without `key_file`, `cert_file` holds both.
+  std::string cert_file{};
+  std::string key_file{};
+  // What every server's certificate must name. Empty for the host in that server's address.
+  std::string server_name{};
 };
 
-// A store on a Valkey or Redis server or cluster. Opening fails if a server refuses the user or
-// the database, but not if it is down: calls then get Unavailable until it is back. Unimplemented
-// in a library built without hiredis.
+// A store on a Valkey or Redis server, cluster or proxy. Opening fails over a refused user,
+// database or certificate, but not if a server is down: calls then get Unavailable until it is
+// back. Unimplemented in a library built without hiredis, or for `tls` in one built without TLS.
 absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOptions& options);
 
 // One store that shares `stores`, nearest first. Contains and Get try them in turn, and Get copies

@@ -46,6 +46,16 @@ absl::Status Parse(const std::string& text, std::string& value) {
   return absl::OkStatus();
 }
 
+// A text whose absence has a meaning, which an unset variable in a script must not bring about.
+struct NotEmpty {
+  std::string& value;
+};
+
+absl::Status Parse(const std::string& text, NotEmpty target) {
+  target.value = text;
+  return text.empty() ? InvalidArgument("empty") : absl::OkStatus();
+}
+
 absl::Status Parse(const std::string& text, bool& value) {
   return absl::SimpleAtob(text, &value) ? absl::OkStatus() : InvalidArgument("not true or false");
 }
@@ -77,7 +87,7 @@ class Query {
 
   // Leaves `value` alone if the option is absent.
   template <typename T>
-  void Take(absl::string_view name, T& value) {
+  void Take(absl::string_view name, T&& value) {
     known_.push_back(name);
     const auto option = values_.extract(name);
     if (option.empty()) return;
@@ -119,8 +129,9 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenFileUrl(absl::string_view rest) {
   return OpenDiskStore(options);
 }
 
-absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest) {
-  ValkeyStoreOptions options;
+absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest, bool tls) {
+  ValkeyStoreOptions options{.tls = tls};
+  bool has_user_alone = false;
   if (const size_t at = rest.rfind('@'); at != absl::string_view::npos) {
     const absl::string_view login = rest.substr(0, at);
     if (login.find_first_of("/?") != absl::string_view::npos) {
@@ -129,9 +140,7 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest)
           "in "
           "an option as %40");
     }
-    if (!absl::StrContains(login, ':')) {
-      return InvalidArgument("a store's URL needs user:password@ or :password@ before the host");
-    }
+    has_user_alone = !absl::StrContains(login, ':');
     const auto [user, password] = SplitAtFirst(login, ':');
     KVTIER_ASSIGN_OR_RETURN(options.user, PercentDecode(user));
     KVTIER_ASSIGN_OR_RETURN(options.password, PercentDecode(password));
@@ -148,7 +157,18 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest)
   query.Take("expiry", options.expiry);
   query.Take("connections", options.connections);
   query.Take("timeout", options.timeout);
+  query.Take("password_file", NotEmpty{options.password_file});
+  query.Take("password_env", NotEmpty{options.password_env});
+  query.Take("ca_file", NotEmpty{options.ca_file});
+  query.Take("cert_file", NotEmpty{options.cert_file});
+  query.Take("key_file", NotEmpty{options.key_file});
+  query.Take("server_name", NotEmpty{options.server_name});
   KVTIER_RETURN_IF_ERROR(query.Finish());
+  if (has_user_alone && options.password_file.empty() && options.password_env.empty()) {
+    return InvalidArgument(
+        "a store's URL needs user:password@ or :password@ before the host, or user@ with "
+        "password_file or password_env");
+  }
   return OpenValkeyStore(options);
 }
 
@@ -158,12 +178,13 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url) {
   absl::string_view rest(url.data(), url.size());
   if (absl::ConsumePrefix(&rest, "file://")) return OpenFileUrl(rest);
   if (absl::ConsumePrefix(&rest, "redis://") || absl::ConsumePrefix(&rest, "valkey://")) {
-    return OpenValkeyUrl(rest);
+    return OpenValkeyUrl(rest, /*tls=*/false);
   }
-  if (absl::StartsWith(rest, "rediss://") || absl::StartsWith(rest, "valkeys://")) {
-    return absl::UnimplementedError("the Valkey store does not speak TLS");
+  if (absl::ConsumePrefix(&rest, "rediss://") || absl::ConsumePrefix(&rest, "valkeys://")) {
+    return OpenValkeyUrl(rest, /*tls=*/true);
   }
-  return InvalidArgument("a store's URL must start with file://, redis:// or valkey://");
+  return InvalidArgument(
+      "a store's URL must start with file://, redis://, valkey://, rediss:// or valkeys://");
 }
 
 }  // namespace kvtier

@@ -1,6 +1,11 @@
 kvtier_add_test(storage claim_test.cc conformance_test.cc disk_fault_test.cc disk_test.cc
-  host_pool_test.cc redis_server.cc store_support.cc tcp_proxy.cc valkey_network_test.cc
-  valkey_test.cc)
+  host_pool_test.cc redis_server.cc store_support.cc tcp_proxy.cc valkey_login_test.cc
+  valkey_network_test.cc valkey_test.cc)
+if(KVTIER_TLS AND TARGET OpenSSL::SSL)
+  target_sources(kvtier-storage-test PRIVATE valkey_tls_test.cc)
+else()
+  target_sources(kvtier-storage-test PRIVATE valkey_no_tls_test.cc)
+endif()
 
 # Every build compiles the fuzzer, so that it cannot rot; only clang can link it.
 add_library(kvtier_storage_fuzzer OBJECT reader_fuzzer.cc)

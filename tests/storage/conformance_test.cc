@@ -27,6 +27,9 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
       store_ = Must(OpenStore(disk + "&direct_io=false"));
     } else if (kind == "memory_on_disk") {
       store_ = Must(StackStores({std::make_shared<MemoryStore>(), Must(OpenStore(disk))}));
+    } else if (kind == "twemproxy") {
+      SKIP_WITHOUT_TWEMPROXY();
+      store_ = OpenPatient(twemproxy_.emplace().url());
     } else {
       SKIP_WITHOUT_VALKEY();
       const std::string url = kind == "cluster" ? SharedCluster().url() : server_.emplace().url();
@@ -37,6 +40,7 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
 
   TempDirectory directory_;
   std::optional<RedisServer> server_;
+  std::optional<Twemproxy> twemproxy_;
   Store store_;
 };
 
@@ -204,7 +208,7 @@ TEST_P(EveryStore, ThreadsThatShareKeysOnlyEverSeeWholePages) {
 INSTANTIATE_TEST_SUITE_P(, EveryStore,
                          ::testing::Values("memory", "disk", "disk_without_io_uring",
                                            "disk_buffered", "memory_on_disk", "valkey", "cluster",
-                                           "disk_on_valkey"),
+                                           "twemproxy", "disk_on_valkey"),
                          [](const auto& info) { return info.param; });
 
 TEST(AnEnginesStore, AFailedWriteAndOneThatThrowsSpareTheRest) {

@@ -41,9 +41,6 @@ std::vector<std::string> CliArguments(int port, std::vector<std::string> command
   return command;
 }
 
-// This port, and a cluster's 10,000 above it, lie below those that outgoing connections get.
-int RandomPort() { return 12000 + std::random_device()() % 10000; }
-
 bool IsFree(int port) {
   sockaddr_in address{};
   address.sin_family = AF_INET;
@@ -80,6 +77,9 @@ std::string WhyNoValkey() {
   }
   return "";
 }
+
+// This port, and a cluster's 10,000 above it, lie below those that outgoing connections get.
+int RandomPort() { return 12000 + std::random_device()() % 10000; }
 
 std::string FindProgram(const std::vector<std::string>& names) {
   const char* variable = std::getenv("PATH");

@@ -15,6 +15,9 @@ namespace kvtier::test {
 // Why the Valkey store cannot be tried here, or nothing.
 std::string WhyNoValkey();
 
+// A port for a server to try.
+int RandomPort();
+
 // The path of a program with one of these names, or nothing.
 std::string FindProgram(const std::vector<std::string>& names);
 // The path of redis-ROLE or valkey-ROLE, or nothing.

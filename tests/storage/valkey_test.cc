@@ -108,7 +108,6 @@ TEST_F(Valkey, MistakesInAUrlAreNamedWithoutItsPassword) {
     EXPECT_TRUE(IsInvalid(status, {word})) << url;
     EXPECT_THAT(status.ToString(), Not(HasSubstr("s3cret")));
   }
-  EXPECT_TRUE(Fails(OpenStore("rediss://" + host), Code::kUnimplemented, {"TLS"}));
   EXPECT_TRUE(Fails(OpenStore(server.url() + "," + host + "?timeout=60s"),
                     Code::kFailedPrecondition, {"one cluster"}));
 }

@@ -3,14 +3,11 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <system_error>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/ascii.h"
@@ -33,12 +30,10 @@ void AppendArguments(std::string& out, std::initializer_list<absl::string_view> 
   }
 }
 
-absl::Status HungUp() { return absl::AbortedError("the server closed the connection"); }
-
-absl::Status SocketError() {
-  if (errno == EAGAIN || errno == EINTR) return absl::OkStatus();
-  if (errno == ECONNRESET || errno == EPIPE) return HungUp();
-  return absl::UnavailableError(std::generic_category().message(errno));
+const char* HangUpHint(const Login& login) {
+  if (login.database != 0) return "; a proxy may have no database but 0";
+  if (!login.user.empty()) return "; a proxy may take a password but no user";
+  return login.start_tls ? "" : "; if it wants TLS, use rediss://";
 }
 
 }  // namespace
@@ -67,6 +62,15 @@ std::string ServerAddress::ToString() const {
                                       : absl::StrCat(host, ":", port);
 }
 
+absl::StatusOr<Login> Login::Load(const ValkeyStoreOptions& options) {
+  Login login{.user = options.user, .database = options.database};
+  KVTIER_ASSIGN_OR_RETURN(login.password, Password::Load(options));
+  if (options.tls) {
+    KVTIER_ASSIGN_OR_RETURN(login.start_tls, LoadTls(options));
+  }
+  return login;
+}
+
 Command Command::Of(std::initializer_list<absl::string_view> arguments) {
   Command command{.head = absl::StrCat("*", arguments.size(), "\r\n")};
   AppendArguments(command.head, arguments);
@@ -86,7 +90,7 @@ Command Command::Set(absl::string_view name, Bytes header, Bytes page, absl::Dur
 }
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress& address,
-                                                             const ValkeyStoreOptions& options) {
+                                                             const Login& login) {
   redisContext* context = redisConnectNonBlock(address.host.c_str(), address.port);
   if (context == nullptr) return absl::ResourceExhaustedError("no memory for a connection");
   auto connection = absl::WrapUnique(new Connection(context));
@@ -96,19 +100,25 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress
   const int on = 1;
   setsockopt(context->fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
   connection->input_.resize(kInputBytes);
+  connection->hang_up_hint_ = HangUpHint(login);
+  if (login.start_tls) {
+    KVTIER_ASSIGN_OR_RETURN(connection->channel_, login.start_tls(context->fd, address.host));
+  } else {
+    connection->channel_ = std::make_unique<PlainChannel>(context->fd);
+  }
 
   const auto add_step = [&](Step step, Command command) {
     connection->steps_.push_back(step);
     ++connection->unsent_steps_;
     connection->Queue(std::move(command));
   };
-  if (!options.user.empty()) {
-    add_step(Step::kAuth, Command::Of({"AUTH", options.user, options.password}));
-  } else if (!options.password.empty()) {
-    add_step(Step::kAuth, Command::Of({"AUTH", options.password}));
+  if (const std::string password = login.password.Get(); !login.user.empty()) {
+    add_step(Step::kAuth, Command::Of({"AUTH", login.user, password}));
+  } else if (!password.empty()) {
+    add_step(Step::kAuth, Command::Of({"AUTH", password}));
   }
-  if (options.database != 0) {
-    add_step(Step::kSelect, Command::Of({"SELECT", absl::StrCat(options.database)}));
+  if (login.database != 0) {
+    add_step(Step::kSelect, Command::Of({"SELECT", absl::StrCat(login.database)}));
   }
   return connection;
 }
@@ -119,12 +129,16 @@ void Connection::Queue(Command command) {
   output_.push_back(std::move(command));
 }
 
-short Connection::poll_events() const { return Sendable() > 0 ? POLLIN | POLLOUT : POLLIN; }
-
 absl::Status Connection::Advance(absl::FunctionRef<void(const Reply&)> on_reply) {
-  // A server that hangs up may first have said why.
-  KVTIER_RETURN_IF_ERROR(Receive(on_reply));
-  return Send();
+  absl::Status status = Receive(on_reply);
+  if (status.ok()) {
+    status = Send();
+    // A server that hangs up may first have said why.
+    const absl::Status reason = absl::IsAborted(status) ? Receive(on_reply) : absl::OkStatus();
+    if (!reason.ok()) status = reason;
+  }
+  if (!absl::IsAborted(status) || traffic_.received > 0) return status;
+  return absl::AbortedError(absl::StrCat(status.message(), hang_up_hint_));
 }
 
 absl::Status Connection::Send() {
@@ -139,11 +153,7 @@ absl::Status Connection::Send() {
     }
   }
   if (parts.empty()) return absl::OkStatus();
-  msghdr message{};
-  message.msg_iov = parts.data();
-  message.msg_iovlen = parts.size();
-  const ssize_t count = sendmsg(fd(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
-  if (count < 0) return SocketError();
+  KVTIER_ASSIGN_OR_RETURN(const size_t count, channel_->Send(parts));
 
   traffic_.sent += count;
   sent_of_first_ += count;
@@ -158,13 +168,18 @@ absl::Status Connection::Send() {
 }
 
 absl::Status Connection::Receive(absl::FunctionRef<void(const Reply&)> on_reply) {
+  do {
+    KVTIER_RETURN_IF_ERROR(ReceiveOnce(on_reply));
+  } while (channel_->has_input());
+  return absl::OkStatus();
+}
+
+absl::Status Connection::ReceiveOnce(absl::FunctionRef<void(const Reply&)> on_reply) {
   auto& [header, page, line_end] = unfilled_;
   const size_t page_room = header.empty() ? page.size() : 0;
   std::array<iovec, 2> parts = {
       {{page.data(), page_room}, {input_.data() + input_kept_, input_.size() - input_kept_}}};
-  const ssize_t count = readv(fd(), parts.data(), parts.size());
-  if (count < 0) return SocketError();
-  if (count == 0) return HungUp();
+  KVTIER_ASSIGN_OR_RETURN(const size_t count, channel_->Receive(parts));
   traffic_.received += count;
   const size_t landed = std::min<size_t>(count, page_room);
   page.remove_prefix(landed);

@@ -12,6 +12,9 @@
 #include "absl/status/statusor.h"
 #include "kvtier/stores.h"
 #include "storage/record.h"
+#include "storage/valkey/channel.h"
+#include "storage/valkey/password.h"
+#include "storage/valkey/tls.h"
 
 namespace kvtier::internal {
 
@@ -24,6 +27,17 @@ struct ServerAddress {
 
   std::string host;
   int port = 0;
+};
+
+// What a new connection does before its first command.
+struct Login {
+  // Reads the files and the variable that the options name.
+  static absl::StatusOr<Login> Load(const ValkeyStoreOptions& options);
+
+  TlsStarter start_tls;  // Null without TLS.
+  std::string user;
+  Password password;
+  int database = 0;
 };
 
 // A command as it goes on the wire: `head`, a borrowed `page`, then `tail`.
@@ -68,7 +82,7 @@ class Connection {
   };
 
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const ServerAddress& address,
-                                                          const ValkeyStoreOptions& options);
+                                                          const Login& login);
 
   // Borrows the command's page and landing until `is_idle()` or the connection is destroyed.
   void Queue(Command command);
@@ -78,7 +92,9 @@ class Connection {
   absl::Status Advance(absl::FunctionRef<void(const Reply&)> on_reply);
 
   int fd() const { return context_->fd; }
-  short poll_events() const;
+  short poll_events() const { return channel_->PollEvents(Sendable() > 0); }
+  SteadyClock::time_point opened() const { return opened_; }
+  bool is_in_handshake() const { return channel_->is_in_handshake(); }
   bool is_idle() const { return output_.empty() && landings_.empty(); }
   int64_t unsent_bytes() const { return queued_bytes_ - traffic_.sent; }
   Traffic traffic() const { return traffic_; }
@@ -92,12 +108,16 @@ class Connection {
   size_t Sendable() const { return steps_.empty() ? output_.size() : unsent_steps_; }
   absl::Status Send();
   absl::Status Receive(absl::FunctionRef<void(const Reply&)> on_reply);
+  absl::Status ReceiveOnce(absl::FunctionRef<void(const Reply&)> on_reply);
   // Each takes bytes from the front of `input`.
   absl::Status Parse(absl::string_view& input, absl::FunctionRef<void(const Reply&)> on_reply);
   void Land(absl::string_view& input, absl::FunctionRef<void(const Reply&)> on_reply);
   absl::Status FinishStep(const redisReply& reply);
 
   std::unique_ptr<redisContext, void (*)(redisContext*)> context_;
+  std::unique_ptr<Channel> channel_;
+  const SteadyClock::time_point opened_ = SteadyClock::now();
+  const char* hang_up_hint_ = "";  // What may be wrong if it hangs up before it has said a word.
   std::deque<Step> steps_;
   size_t unsent_steps_ = 0;
   std::deque<Command> output_;

@@ -36,6 +36,19 @@ absl::Status ErrorOf(const Server& server, absl::string_view text) {
   return {code, absl::StrCat("server ", server.address().ToString(), ": ", text.substr(0, 200))};
 }
 
+absl::Status Silence(const Connection& connection) {
+  return absl::UnavailableError(
+      connection.is_in_handshake() ? "it does not answer the TLS handshake" : "it does not answer");
+}
+
+// The errors of a server that a failover leaves behind: demoted, cut off, restarted, or with a
+// broken disk. Before Redis 7 a script puts words of its own first.
+bool IsUnfitPrimary(absl::string_view text) {
+  return std::ranges::any_of(
+      std::array{"READONLY ", "MASTERDOWN ", "NOREPLICAS ", "LOADING ", "MISCONF "},
+      [&](const char* code) { return absl::StrContains(text, code); });
+}
+
 // One call's traffic, driven by the calling thread.
 class Exchange {
  public:
@@ -64,6 +77,9 @@ class Exchange {
     return std::move(results_);
   }
 
+  // A server hung up on an optional batch.
+  bool was_hung_up_on() const { return was_hung_up_on_; }
+
  private:
   enum class Kind { kItem, kMap, kAsking };
 
@@ -80,7 +96,9 @@ class Exchange {
     std::unique_ptr<Connection> connection;
     std::deque<Request> owed;
     int64_t owed_bytes = 0;
-    bool maybe_stale = false;  // It was idle, and has not answered since.
+    bool is_reused = false;    // An earlier call opened it,
+    bool maybe_stale = false;  // and it has not answered this one.
+    bool is_retired = false;   // What it owes is to be sent again, on a new connection.
     SteadyClock::time_point last_traffic;
   };
 
@@ -154,10 +172,10 @@ class Exchange {
       }
     }
     Link link{.connection = route.trust_idle ? servers_.TakeIdle(*route.server) : nullptr};
-    link.maybe_stale = link.connection != nullptr;
+    link.is_reused = link.maybe_stale = link.connection != nullptr;
     if (link.connection == nullptr) {
       absl::StatusOr<std::unique_ptr<Connection>> opened =
-          Connection::Open(route.server->address(), options_);
+          Connection::Open(route.server->address(), servers_.login());
       if (!opened.ok()) {
         route.failure = servers_.ReportFailure(*route.server, opened.status(), /*silent=*/false);
         return nullptr;
@@ -189,10 +207,9 @@ class Exchange {
       // Time that this thread spent away from its sockets is not the server's silence.
       const bool silent =
           sockets[i].revents == 0 && before >= link->last_traffic + servers_.timeout();
-      absl::Status status =
-          silent ? absl::UnavailableError("it does not answer") : absl::OkStatus();
+      absl::Status status = silent ? Silence(*link->connection) : absl::OkStatus();
       if (sockets[i].revents != 0) status = Serve(*route, *link);
-      if (status.ok()) continue;
+      if (status.ok() && !link->is_retired) continue;
       Abandon(*route, *link, status, silent);
       route->links.erase(link);
     }
@@ -221,6 +238,12 @@ class Exchange {
              request.kind == Kind::kItem ? batch_.result(request.item, reply) : absl::OkStatus());
       return;
     }
+    if (link.is_reused && IsUnfitPrimary(TextOf(reply.value)) &&
+        servers_.Retire(*route.server, *link.connection)) {
+      link.is_retired = true;
+      route.waiting.push_back(request);
+      return;
+    }
     const std::optional<ValkeyServers::Redirect> redirect =
         servers_.Follow(*route.server, TextOf(reply.value));
     Finish(request, ErrorOf(*route.server, TextOf(reply.value)));
@@ -232,8 +255,8 @@ class Exchange {
   }
 
   void Abandon(Route& route, const Link& link, const absl::Status& status, bool silent) {
-    if (link.maybe_stale && !silent) {
-      // The server closed it while it was idle, which says nothing about the server now.
+    // That it was closed while it was idle says nothing about the server now.
+    if (link.is_retired || (link.maybe_stale && !silent)) {
       route.trust_idle = false;
       for (const Request& request : link.owed) {
         if (request.kind != Kind::kAsking) route.waiting.push_back(request);
@@ -243,6 +266,7 @@ class Exchange {
     if (route.failure.ok() && !absl::IsAborted(status)) {
       route.failure = servers_.ReportFailure(*route.server, status, silent);
     } else if (route.failure.ok()) {
+      was_hung_up_on_ = batch_.optional;
       const absl::Status hung_up = absl::UnavailableError(status.message());
       route.failure = batch_.optional ? servers_.ReportHangUp(*route.server, hung_up, route.start)
                                       : servers_.ReportFailure(*route.server, hung_up, silent);
@@ -267,6 +291,7 @@ class Exchange {
   std::map<Server*, Route> routes_;
   std::vector<absl::Status> results_;
   size_t unfinished_ = 0;
+  bool was_hung_up_on_ = false;
 };
 
 }  // namespace
@@ -283,7 +308,17 @@ std::vector<absl::Status> RunBatch(ValkeyServers& servers, const ValkeyStoreOpti
 absl::Status FetchMap(ValkeyServers& servers, const ValkeyStoreOptions& options, Server* server) {
   // A server that is silent times out first; this only ends one that never stops talking.
   const absl::Time deadline = absl::Now() + 4 * options.timeout;
-  return Exchange(servers, options, {.optional = true}).Run(server, deadline).back();
+  const ValkeyBatch nothing{.optional = true};
+  Exchange exchange(servers, options, nothing);
+  absl::Status status = exchange.Run(server, deadline).back();
+  if (!exchange.was_hung_up_on()) return status;
+
+  const ValkeyBatch ping{.items = {{server}},
+                         .command = [](size_t) { return Command::Of({"PING"}); },
+                         .result = [](size_t, const Reply&) { return absl::OkStatus(); }};
+  KVTIER_RETURN_IF_ERROR(Exchange(servers, options, ping).Run(nullptr, deadline).front());
+  return absl::UnimplementedError(absl::StrCat("server ", server->address().ToString(),
+                                               " hangs up on CLUSTER SLOTS, as a proxy does"));
 }
 
 }  // namespace kvtier::internal

@@ -31,8 +31,8 @@ struct ValkeyBatch {
 std::vector<absl::Status> RunBatch(ValkeyServers& servers, const ValkeyStoreOptions& options,
                                    const ValkeyBatch& batch, absl::Time deadline);
 
-// Asks one server for the map of hash slots. Unimplemented if it is not part of a cluster. A server
-// that hangs up is not taken to be down.
+// Asks one server for the map of hash slots. Unimplemented if it is not part of a cluster. That
+// includes a proxy that hangs up on the question, but answers a PING.
 absl::Status FetchMap(ValkeyServers& servers, const ValkeyStoreOptions& options,
                       ValkeyServers::Server* server);
 

@@ -15,6 +15,8 @@ namespace {
 constexpr SteadyClock::duration kFirstBackOff = std::chrono::milliseconds(50);
 constexpr SteadyClock::duration kLongestBackOff = std::chrono::seconds(2);
 constexpr SteadyClock::duration kMapInterval = std::chrono::milliseconds(100);
+// So that an address that stays a replica's does not cost a connection for each write.
+constexpr SteadyClock::duration kRetireInterval = std::chrono::milliseconds(500);
 
 // A node that lacks the host name that it should announce says this.
 constexpr absl::string_view kUnknownHost = "?";
@@ -48,8 +50,10 @@ int HashSlot(absl::string_view name) {
   return xmodem.checksum() % kHashSlots;
 }
 
-ValkeyServers::ValkeyServers(const std::vector<ServerAddress>& seeds, absl::Duration timeout)
-    : timeout_(absl::ToChronoNanoseconds(timeout)) {
+ValkeyServers::ValkeyServers(const std::vector<ServerAddress>& seeds, Login login,
+                             absl::Duration timeout)
+    : login_(std::move(login)), timeout_(absl::ToChronoNanoseconds(timeout)) {
+  const MutexLock lock(mutex_);
   for (const ServerAddress& seed : seeds) seeds_.push_back(Find(seed, nullptr));
   members_ = seeds_;
   is_cluster_ = seeds_.size() > 1;
@@ -64,14 +68,14 @@ ValkeyServers::Server* ValkeyServers::Find(ServerAddress address, const Server* 
 }
 
 ValkeyServers::Server* ValkeyServers::OwnerOf(int hash_slot) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return owners_[hash_slot];
 }
 
 std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
                                                              absl::string_view error) {
   const std::vector<absl::string_view> words = absl::StrSplit(error, ' ');
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (words[0] == "CLUSTERDOWN" || words[0] == "MOVED") is_cluster_ = map_in_doubt_ = true;
   if (words.size() != 3 || (words[0] != "MOVED" && words[0] != "ASK")) return std::nullopt;
 
@@ -92,7 +96,7 @@ std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
 
 ValkeyServers::Server* ValkeyServers::TakeServerToAsk() {
   const auto now = SteadyClock::now();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!is_cluster_ || !map_in_doubt_ || now < next_map_) return nullptr;
   auto next = std::ranges::find_if(members_, [](const Server* server) {
     return server->failure_.ok() && server->silence_ == SteadyClock::duration::zero();
@@ -109,7 +113,7 @@ ValkeyServers::Server* ValkeyServers::TakeServerToAsk() {
 
 // The reply lists ranges as [first, last, primary, replica...], and each node as [host, port, ...].
 void ValkeyServers::LearnMap(const Server& from, const redisReply& slots) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   map_in_doubt_ = false;
   // An error or an empty map says nothing of the other nodes, and the seeds may all be gone.
   if (ElementsOf(slots).empty()) return;
@@ -145,7 +149,7 @@ void ValkeyServers::LearnMap(const Server& from, const redisReply& slots) {
 
 absl::Status ValkeyServers::Admit(Server& server) {
   const auto now = SteadyClock::now();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (server.failure_.ok()) return absl::OkStatus();
   map_in_doubt_ = true;  // A replica may have taken over.
   if (now < server.next_try_) return Unshared(server.failure_);
@@ -155,57 +159,72 @@ absl::Status ValkeyServers::Admit(Server& server) {
 }
 
 void ValkeyServers::ReportAnswer(Server& server) {
-  std::unique_lock lock(mutex_);
-  server.silence_ = {};
-  server.silence_end_ = SteadyClock::now();
-  server.back_off_ = {};
-  if (std::exchange(server.failure_, absl::OkStatus()).ok()) return;
-  lock.unlock();
+  {
+    const MutexLock lock(mutex_);
+    server.silence_ = {};
+    server.silence_end_ = SteadyClock::now();
+    server.back_off_ = {};
+    if (std::exchange(server.failure_, absl::OkStatus()).ok()) return;
+  }
   Log(LogLevel::kInfo, absl::StrCat("server ", server.address_.ToString(), " answers again"));
 }
 
 absl::Status ValkeyServers::ReportFailure(Server& server, const absl::Status& failure,
                                           bool silent) {
   absl::Status named = Named(server.address_, failure);
-  std::unique_lock lock(mutex_);
-  const bool was_up = std::exchange(server.failure_, Unshared(named)).ok();
-  server.idle_.clear();
-  server.silence_ = {};
-  server.back_off_ = std::clamp(2 * server.back_off_, kFirstBackOff, kLongestBackOff);
-  server.next_try_ = SteadyClock::now() + server.back_off_;
-  if (silent) server.next_try_ += timeout_;
-  server.trial_start_ = SteadyClock::time_point::max();
-  map_in_doubt_ = true;
-  lock.unlock();
+  bool was_up = false;
+  {
+    const MutexLock lock(mutex_);
+    was_up = std::exchange(server.failure_, Unshared(named)).ok();
+    server.idle_.clear();
+    server.silence_ = {};
+    server.back_off_ = std::clamp(2 * server.back_off_, kFirstBackOff, kLongestBackOff);
+    server.next_try_ = SteadyClock::now() + server.back_off_;
+    if (silent) server.next_try_ += timeout_;
+    server.trial_start_ = SteadyClock::time_point::max();
+    map_in_doubt_ = true;
+  }
   if (was_up) Log(LogLevel::kWarning, named.message());
   return named;
 }
 
 absl::Status ValkeyServers::ReportHangUp(Server& server, const absl::Status& failure,
                                          SteadyClock::time_point start) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // If this was the one call let through after a back-off, the next one takes its place.
   if (start >= server.trial_start_) server.next_try_ = SteadyClock::now();
   return Named(server.address_, failure);
 }
 
 void ValkeyServers::ReportCutShort(Server& server, SteadyClock::time_point start, bool heard) {
-  std::unique_lock lock(mutex_);
-  const auto now = SteadyClock::now();
-  // Calls that wait side by side count once.
-  server.silence_ += now - std::max(start, std::exchange(server.silence_end_, now));
-  if (heard) server.silence_ = {};
-  if (server.silence_ < timeout_) {
-    // If this was the one call let through after a back-off, the next one takes its place.
-    if (start >= server.trial_start_) server.next_try_ = now;
-    return;
+  {
+    const MutexLock lock(mutex_);
+    const auto now = SteadyClock::now();
+    // Calls that wait side by side count once.
+    server.silence_ += now - std::max(start, std::exchange(server.silence_end_, now));
+    if (heard) server.silence_ = {};
+    if (server.silence_ < timeout_) {
+      // If this was the one call let through after a back-off, the next one takes its place.
+      if (start >= server.trial_start_) server.next_try_ = now;
+      return;
+    }
   }
-  lock.unlock();
   ReportFailure(server, absl::UnavailableError("it does not answer"), true).IgnoreError();
 }
 
+bool ValkeyServers::Retire(Server& server, const Connection& connection) {
+  const auto now = SteadyClock::now();
+  const MutexLock lock(mutex_);
+  if (connection.opened() < server.retired_) return true;
+  if (now < server.retired_ + kRetireInterval) return false;
+  server.retired_ = now;
+  server.idle_.clear();
+  map_in_doubt_ = true;
+  return true;
+}
+
 std::unique_ptr<Connection> ValkeyServers::TakeIdle(Server& server) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (server.idle_.empty()) return nullptr;
   std::unique_ptr<Connection> connection = std::move(server.idle_.back());
   server.idle_.pop_back();
@@ -213,8 +232,8 @@ std::unique_ptr<Connection> ValkeyServers::TakeIdle(Server& server) {
 }
 
 void ValkeyServers::KeepIdle(Server& server, std::unique_ptr<Connection> connection) {
-  const std::lock_guard lock(mutex_);
-  server.idle_.push_back(std::move(connection));
+  const MutexLock lock(mutex_);
+  if (connection->opened() >= server.retired_) server.idle_.push_back(std::move(connection));
 }
 
 }  // namespace kvtier::internal

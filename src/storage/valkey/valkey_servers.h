@@ -2,11 +2,11 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "core/mutex.h"
 #include "storage/valkey/valkey_connection.h"
 
 namespace kvtier::internal {
@@ -30,6 +30,7 @@ class ValkeyServers {
    private:
     friend class ValkeyServers;
     ServerAddress address_;
+    // The rest are guarded by the owner's `mutex_`.
     std::vector<std::unique_ptr<Connection>> idle_;
     absl::Status failure_;  // OK while it is taken to be up.
     SteadyClock::duration back_off_{};
@@ -39,6 +40,8 @@ class ValkeyServers {
     // How long calls have waited for it in vain since it was last heard, and until when.
     SteadyClock::duration silence_{};
     SteadyClock::time_point silence_end_;
+    // Connections opened before this may lead to a server that has lost the address.
+    SteadyClock::time_point retired_;
   };
 
   struct Redirect {
@@ -46,9 +49,10 @@ class ValkeyServers {
     bool once;  // ASK, not MOVED.
   };
 
-  ValkeyServers(const std::vector<ServerAddress>& seeds, absl::Duration timeout);
+  ValkeyServers(const std::vector<ServerAddress>& seeds, Login login, absl::Duration timeout);
 
   const std::vector<Server*>& seeds() const { return seeds_; }
+  const Login& login() const { return login_; }
   SteadyClock::duration timeout() const { return timeout_; }
 
   Server* OwnerOf(int hash_slot);
@@ -76,23 +80,29 @@ class ValkeyServers {
   // Unless it `heard` part of one, its wait counts towards a time-out.
   void ReportCutShort(Server& server, SteadyClock::time_point start, bool heard);
 
+  // The peer of `connection` is unfit to be a primary, and the address may lead to another by now.
+  // Gives up all connections made so far, unless that was just done. True if this one is given up.
+  bool Retire(Server& server, const Connection& connection);
+
   // Null if there is none. Only a connection that is owed no reply may be kept.
   std::unique_ptr<Connection> TakeIdle(Server& server);
   void KeepIdle(Server& server, std::unique_ptr<Connection> connection);
 
  private:
-  // Needs `mutex_`. An empty host stands for that of `from`.
-  Server* Find(ServerAddress address, const Server* from);
+  // An empty host stands for that of `from`.
+  Server* Find(ServerAddress address, const Server* from) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  const Login login_;
   const SteadyClock::duration timeout_;
   std::vector<Server*> seeds_;
-  std::mutex mutex_;
-  std::map<std::string, Server> servers_;
-  std::vector<Server*> owners_;   // By hash slot.
-  std::vector<Server*> members_;  // The seeds and all in the last map, next to be asked first.
-  bool is_cluster_ = false;
-  bool map_in_doubt_ = true;
-  SteadyClock::time_point next_map_;
+  Mutex mutex_;
+  std::map<std::string, Server> servers_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Server*> owners_ ABSL_GUARDED_BY(mutex_);  // By hash slot.
+  // The seeds and all in the last map, next to be asked first.
+  std::vector<Server*> members_ ABSL_GUARDED_BY(mutex_);
+  bool is_cluster_ ABSL_GUARDED_BY(mutex_) = false;
+  bool map_in_doubt_ ABSL_GUARDED_BY(mutex_) = true;
+  SteadyClock::time_point next_map_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::internal

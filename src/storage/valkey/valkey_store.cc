@@ -23,8 +23,8 @@ constexpr char kDeleteIfHeaderIs[] =
 
 class ValkeyStore final : public BuiltInStore {
  public:
-  ValkeyStore(ValkeyStoreOptions options, const std::vector<ServerAddress>& seeds)
-      : options_(std::move(options)), servers_(seeds, options_.timeout) {}
+  ValkeyStore(ValkeyStoreOptions options, const std::vector<ServerAddress>& seeds, Login login)
+      : options_(std::move(options)), servers_(seeds, std::move(login), options_.timeout) {}
 
   // Finds what waiting will not cure.
   absl::Status Open() {
@@ -41,7 +41,7 @@ class ValkeyStore final : public BuiltInStore {
   }
 
   std::string name() const override {
-    std::string name = "redis://";
+    std::string name = options_.tls ? "rediss://" : "redis://";
     for (const ValkeyServers::Server* seed : servers_.seeds()) {
       absl::StrAppend(&name, seed->address().ToString(), ",");
     }
@@ -211,7 +211,30 @@ absl::Status CheckDuration(absl::string_view name, absl::Duration value, absl::D
                          absl::FormatDuration(longest));
 }
 
+absl::Status CheckLoginOptions(const ValkeyStoreOptions& options) {
+  struct Text {
+    const char* name;
+    const std::string& value;
+    bool needs_tls;
+  };
+  for (const Text& text :
+       {Text{"password_file", options.password_file, false},
+        Text{"password_env", options.password_env, false}, Text{"ca_file", options.ca_file, true},
+        Text{"cert_file", options.cert_file, true}, Text{"key_file", options.key_file, true},
+        Text{"server_name", options.server_name, true}}) {
+    if (text.value.find('\0') != std::string::npos) return InvalidArgument(text.name, " has a NUL");
+    if (text.needs_tls && !options.tls && !text.value.empty()) {
+      return InvalidArgument(text.name, " needs TLS: use rediss://, or set tls");
+    }
+  }
+  if (!options.key_file.empty() && options.cert_file.empty()) {
+    return InvalidArgument("key_file needs a cert_file");
+  }
+  return CheckRange("the length of server_name", options.server_name.size(), 0, 255);
+}
+
 absl::Status CheckOptions(const ValkeyStoreOptions& options) {
+  KVTIER_RETURN_IF_ERROR(CheckLoginOptions(options));
   KVTIER_RETURN_IF_ERROR(CheckRange("the number of servers", options.servers.size(), 1, 1000));
   KVTIER_RETURN_IF_ERROR(CheckRange("database", options.database, 0, INT32_MAX));
   KVTIER_RETURN_IF_ERROR(CheckRange("the length of prefix", options.prefix.size(), 0, 1024));
@@ -231,7 +254,8 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOpti
   for (const std::string& server : options.servers) {
     KVTIER_ASSIGN_OR_RETURN(seeds.emplace_back(), internal::ServerAddress::Parse(server));
   }
-  auto store = std::make_shared<internal::ValkeyStore>(options, seeds);
+  KVTIER_ASSIGN_OR_RETURN(internal::Login login, internal::Login::Load(options));
+  auto store = std::make_shared<internal::ValkeyStore>(options, seeds, std::move(login));
   KVTIER_RETURN_IF_ERROR(store->Open());
   return store;
 }
