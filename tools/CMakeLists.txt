@@ -3,9 +3,9 @@ find_package(nlohmann_json 3.11 REQUIRED)
 
 add_executable(kvtier-replay
   replay/chat_generator.cc
+  replay/document.cc
   replay/engine.cc
   replay/files.cc
-  replay/json.cc
   replay/link_ceiling.cc
   replay/main.cc
   replay/model_config.cc

@@ -35,6 +35,7 @@ TEST(TraceInput, IsReadHoweverItWasSaved) {
       ToUtf16(plain, false),
       ToUtf16(plain, true),
       first + R"({"hash_ids": ["1", 3.0], "output_length": " 3", "input_length": 7e2})",
+      first + R"({"a": 1, "a": 2, "input_length": "700", )" + second.substr(1),
       first +
           R"({"a": {"input_length": 5}, "b": NaN, "c": "caf)"
           "\xE9"
@@ -62,6 +63,7 @@ TEST(TraceInput, ErrorsNameTheLineAndTheCause) {
       {with("600", "600.5"), "\"600.5\""},
       {with("600", "0"), "from 1 to"},
       {with("600", "\"1.000\""), "no separators"},
+      {with("600", "1.000"), "no separators"},
       {with("600", "NaN"), "\"NaN\""},
       {with("600", "99999999999"), "16777216"},
       {with("600", "100"), "hash_ids has 2 ids"},

@@ -4,9 +4,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "replay/document.h"
 #include "replay/errors.h"
 #include "replay/files.h"
-#include "replay/json.h"
 #include "replay/model_shape.h"
 #include "replay/quantity.h"
 
@@ -17,36 +17,36 @@ using Keys = std::initializer_list<const char*>;
 
 constexpr int64_t kMaxDimension = 1 << 20;
 
-std::string Word(const Json& value) {
-  return absl::AsciiStrToLower(absl::StripAsciiWhitespace(value.text));
+std::string Word(const nlohmann::json& value) {
+  return absl::AsciiStrToLower(absl::StripAsciiWhitespace(TextOf(value)));
 }
 
 // The keys of one object. After an error, look-ups find nothing and status() says why.
 class Section {
  public:
-  Section(const JsonDocument& document, const Json& object)
-      : document_(document), object_(object) {}
+  Section(const Document& document, Field object)
+      : document_(document), object_(std::move(object)) {}
 
   const absl::Status& status() const { return status_; }
 
-  void Fail(const Json& value, absl::string_view cause) {
-    status_.Update(document_.Error(value, cause));
+  void Fail(const Field& field, absl::string_view cause) {
+    status_.Update(document_.Error(field, cause));
   }
 
   // The first of `keys` that is set. They are the names that model families give one thing.
-  const Json* Find(Keys keys) {
+  std::optional<Field> Find(Keys keys) {
     for (const char* key : keys) {
-      const absl::StatusOr<const Json*> value = document_.Find(object_, key);
-      status_.Update(value.status());
-      if (status_.ok() && *value != nullptr) return *value;
+      const absl::StatusOr<std::optional<Field>> field = document_.Find(object_, key);
+      status_.Update(field.status());
+      if (status_.ok() && field->has_value()) return *field;
     }
-    return nullptr;
+    return std::nullopt;
   }
 
   std::optional<int> Whole(Keys keys, int64_t low = 1, int64_t high = kMaxDimension) {
-    const Json* value = Find(keys);
-    if (value == nullptr) return std::nullopt;
-    const absl::StatusOr<int64_t> whole = document_.Whole(*value, value->key, low, high);
+    const std::optional<Field> field = Find(keys);
+    if (!field) return std::nullopt;
+    const absl::StatusOr<int64_t> whole = document_.Whole(*field, low, high);
     status_.Update(whole.status());
     return whole.value_or(low);
   }
@@ -58,33 +58,33 @@ class Section {
   }
 
   std::optional<bool> Flag(Keys keys) {
-    const Json* value = Find(keys);
-    if (value == nullptr) return std::nullopt;
-    const std::string word = Word(*value);
+    const std::optional<Field> field = Find(keys);
+    if (!field) return std::nullopt;
+    const std::string word = Word(*field->value);
     if (word == "true" || word == "1") return true;
-    if (word != "false" && word != "0") Fail(*value, value->key + " must be true or false");
+    if (word != "false" && word != "0") Fail(*field, field->name + " must be true or false");
     return false;
   }
 
   // Moves to the object under one of `keys`, if there is one.
   Section Enter(Keys keys) {
-    const Json* nested = Find(keys);
-    if (nested != nullptr && nested->kind != Json::Kind::kObject) {
-      Fail(*nested, nested->key + " must be an object");
+    const std::optional<Field> nested = Find(keys);
+    if (nested && !nested->value->is_object()) {
+      Fail(*nested, nested->name + " must be an object");
     }
-    return nested != nullptr && status_.ok() ? Section(document_, *nested) : *this;
+    return nested && status_.ok() ? Section(document_, *nested) : *this;
   }
 
  private:
-  const JsonDocument& document_;
-  const Json& object_;
+  const Document& document_;
+  const Field object_;
   absl::Status status_;
 };
 
 std::optional<DType> ReadDType(Section& config) {
-  const Json* value = config.Find({"dtype", "torch_dtype"});
-  if (value == nullptr) return std::nullopt;
-  const std::string word = Word(*value);
+  const std::optional<Field> field = config.Find({"dtype", "torch_dtype"});
+  if (!field) return std::nullopt;
+  const std::string word = Word(*field->value);
   const absl::string_view name = absl::StripPrefix(word, "torch.");
   if (name == "bfloat16" || name == "bf16") return DType::kBFloat16;
   if (name == "float16" || name == "fp16" || name == "half") return DType::kFloat16;
@@ -92,8 +92,9 @@ std::optional<DType> ReadDType(Section& config) {
   if (name == "float8_e4m3fn") return DType::kFloat8E4M3;
   if (name == "float8_e5m2") return DType::kFloat8E5M2;
   if (name != "auto") {
-    config.Fail(*value, absl::StrCat(value->key, " is ", Excerpt(value->text), "; it must be ",
-                                     "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2"));
+    config.Fail(*field,
+                absl::StrCat(field->name, " is ", Excerpt(TextOf(*field->value)), "; it must be ",
+                             "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2"));
   }
   return std::nullopt;
 }
@@ -117,8 +118,8 @@ MhaShape ReadMha(Section& config, int layers, DType dtype) {
     const Keys width_keys = {"hidden_size", "n_embd", "d_model"};
     const int width = config.Required(width_keys);
     shape.head_dim = width / heads();
-    if (const Json* value = config.Find(width_keys); value != nullptr && width % heads() != 0) {
-      config.Fail(*value, absl::StrCat(value->key, " is ", width, ", which ", heads(),
+    if (const std::optional<Field> field = config.Find(width_keys); field && width % heads() != 0) {
+      config.Fail(*field, absl::StrCat(field->name, " is ", width, ", which ", heads(),
                                        " heads do not divide, and head_dim is missing"));
     }
   }
@@ -129,28 +130,29 @@ MhaShape ReadMha(Section& config, int layers, DType dtype) {
 // Refuses layers whose state is not KV for each of the sequence's own tokens.
 void RefuseOtherLayers(Section& config) {
   constexpr char kReason[] = ", which kvtier cannot represent: it holds KV for each token";
-  if (const Json* types = config.Find({"layer_types", "layers_block_type", "block_types"})) {
-    if (types->kind != Json::Kind::kArray) config.Fail(*types, types->key + " must be a list");
-    for (const Json& type : types->children) {
+  if (const std::optional<Field> types =
+          config.Find({"layer_types", "layers_block_type", "block_types"})) {
+    if (!types->value->is_array()) config.Fail(*types, types->name + " must be a list");
+    for (const nlohmann::json& type : *types->value) {
       const std::string word = Word(type);
       if (word != "full_attention" && word != "attention" && word != "sliding_attention" &&
           word != "chunked_attention") {
-        config.Fail(type, absl::StrCat(types->key, " has ", Excerpt(word), " layers", kReason));
+        config.Fail(*types, absl::StrCat(types->name, " has ", Excerpt(word), " layers", kReason));
       }
     }
   }
-  if (const Json* sign =
+  if (const std::optional<Field> sign =
           config.Find({"mamba_d_state", "ssm_state_size", "state_size", "ssm_cfg",
                        "hybrid_override_pattern", "attn_layer_period", "linear_attn_config",
                        "linear_conv_kernel_dim", "attn_type_list", "conv_L_cache"})) {
-    config.Fail(*sign, absl::StrCat(sign->key, " shows layers with recurrent state ",
+    config.Fail(*sign, absl::StrCat(sign->name, " shows layers with recurrent state ",
                                     "(Mamba or linear attention)", kReason));
   }
-  const Json* cross = config.Find({"cross_attention_layers"});
-  if (cross != nullptr && cross->children.empty()) cross = nullptr;
+  std::optional<Field> cross = config.Find({"cross_attention_layers"});
+  if (cross && (cross->value->is_primitive() || cross->value->empty())) cross.reset();
   if (config.Flag({"is_encoder_decoder"}) == true) cross = config.Find({"is_encoder_decoder"});
-  if (cross != nullptr) {
-    config.Fail(*cross, absl::StrCat(cross->key, " shows cross-attention layers", kReason));
+  if (cross) {
+    config.Fail(*cross, absl::StrCat(cross->name, " shows cross-attention layers", kReason));
   }
 }
 
@@ -162,9 +164,10 @@ std::vector<std::string> FindSmallerLayers(Section& config) {
                                     ", which kvtier cannot represent; they ",
                                     "count as full attention, so sizes are an upper bound"));
   };
-  if (const Json* types = config.Find({"layer_types"})) {
+  if (const std::optional<Field> types = config.Find({"layer_types"})) {
     for (const char* type : {"sliding_attention", "chunked_attention"}) {
-      const auto count = std::ranges::count(types->children, std::string(type), Word);
+      const auto count = std::count_if(types->value->begin(), types->value->end(),
+                                       [&](const auto& one) { return Word(one) == type; });
       if (count > 0) warn(absl::StrCat(count, " ", type, " layers"));
     }
   } else if (config.Flag({"use_sliding_window"}) != false) {
@@ -181,12 +184,12 @@ std::vector<std::string> FindSmallerLayers(Section& config) {
   return warnings;
 }
 
-absl::StatusOr<JsonDocument> ReadDocument(const std::string& path) {
+absl::StatusOr<Document> ReadDocument(const std::string& path) {
   ASSIGN_OR_RETURN(LineReader reader, LineReader::Open(path));
   std::string text;
   for (std::string line;;) {
     ASSIGN_OR_RETURN(const bool found, reader.Next(line));
-    if (!found) return JsonDocument::Parse(std::move(text), reader.name(), 1);
+    if (!found) return Document::Parse(std::move(text), reader.name(), 1);
     absl::StrAppend(&text, line, "\n");
     if (text.size() > LineReader::kMaxLineBytes) {
       return BadInput(reader.name(), ":", reader.line_number(),
@@ -199,7 +202,7 @@ absl::StatusOr<JsonDocument> ReadDocument(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<ModelShape> ReadModelConfig(const std::string& path) {
-  ASSIGN_OR_RETURN(const JsonDocument document, ReadDocument(path));
+  ASSIGN_OR_RETURN(const Document document, ReadDocument(path));
   Section top(document, document.root());
   Section config =
       top.Enter({"thinker_config"}).Enter({"text_config", "llm_config", "language_config"});

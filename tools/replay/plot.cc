@@ -6,7 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "replay/json.h"
+#include "replay/json_line.h"
 #include "replay/quantity.h"
 
 namespace kvtier::replay {
@@ -24,7 +24,8 @@ constexpr double kLabelWidth = 64;
 constexpr size_t kSubtitleLength = 105;
 
 std::string EscapeXml(const std::string& text) {
-  std::string valid = ToValidUtf8(text);
+  // Through JSON and back, for what is not UTF-8.
+  auto valid = nlohmann::json::parse(JsonLine(std::string(text))).get<std::string>();
   std::ranges::replace_if(valid, absl::ascii_iscntrl, ' ');
   return absl::StrReplaceAll(valid, {{"&", "&amp;"},
                                      {"<", "&lt;"},

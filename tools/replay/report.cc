@@ -1,13 +1,17 @@
 #include "replay/report.h"
 
+#include <array>
+#include <cmath>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "replay/json.h"
+#include "replay/json_line.h"
 #include "replay/quantity.h"
 
 namespace kvtier::replay {
 namespace {
+
+using Json = nlohmann::ordered_json;
 
 constexpr double kGB = 1e9;
 
@@ -37,69 +41,69 @@ std::array<Lane, 2> Lanes(const ReplayResult& result) {
   return lanes;
 }
 
-std::string JsonList(const std::vector<std::string>& items) {
-  return absl::StrCat("[", absl::StrJoin(items, ", "), "]");
+// To 12 digits, or null.
+Json Real(std::optional<double> value) {
+  if (!value || !std::isfinite(*value)) return nullptr;
+  return Json::parse(absl::StrFormat("%.12g", *value));
 }
 
-JsonWriter StartJson(const Setup& setup, const std::string& workload) {
-  std::vector<std::string> warnings = setup.model.warnings;
-  for (std::string& warning : warnings) warning = JsonQuote(warning);
-  return JsonWriter()
-      .String("workload", workload)
-      .String("model", setup.model.name)
-      .Raw("warnings", JsonList(warnings))
-      .Whole("tp", setup.options.ranks)
-      .Whole("layers", setup.geometry.layers())
-      .Whole("page_size", setup.geometry.page_size())
-      .Whole("page_bytes", setup.geometry.page_bytes());
+// The settings, and then `results`.
+std::string JsonReport(const Setup& setup, const std::string& workload, const Json& results) {
+  Json report = {{"workload", workload},
+                 {"model", setup.model.name},
+                 {"warnings", setup.model.warnings},
+                 {"tp", setup.options.ranks},
+                 {"layers", setup.geometry.layers()},
+                 {"page_size", setup.geometry.page_size()},
+                 {"page_bytes", setup.geometry.page_bytes()}};
+  report.update(results);
+  return JsonLine(report) + "\n";
 }
 
-std::string LaneJson(const Lane& lane) {
-  return JsonWriter()
-      .Whole("transfers", lane.stats.transfers)
-      .Whole("bytes", lane.stats.bytes())
-      .Whole("direct_bytes", lane.stats.direct_bytes)
-      .Whole("staged_bytes", lane.stats.staged_bytes)
-      .Whole("mapped_bytes", lane.stats.mapped_bytes)
-      .Real("mean_run_pages", lane.stats.mean_run_pages)
-      .Real("busy_seconds", absl::ToDoubleSeconds(lane.stats.busy_time))
-      .Real("busy_gb_per_s", lane.Rate())
-      .Real("ceiling_gb_per_s", lane.ceiling)
-      .Real("ceiling_ratio", lane.OfCeiling())
-      .Finish();
+Json LaneJson(const Lane& lane) {
+  return {{"transfers", lane.stats.transfers},
+          {"bytes", lane.stats.bytes()},
+          {"direct_bytes", lane.stats.direct_bytes},
+          {"staged_bytes", lane.stats.staged_bytes},
+          {"mapped_bytes", lane.stats.mapped_bytes},
+          {"mean_run_pages", Real(lane.stats.mean_run_pages)},
+          {"busy_seconds", Real(absl::ToDoubleSeconds(lane.stats.busy_time))},
+          {"busy_gb_per_s", Real(lane.Rate())},
+          {"ceiling_gb_per_s", Real(lane.ceiling)},
+          {"ceiling_ratio", Real(lane.OfCeiling())}};
 }
 
 std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
   const CacheStats& cache = result.cache;
-  JsonWriter json = StartJson(setup, result.workload);
-  json.String("device", result.device)
-      .String("device_description", result.device_description)
-      .Whole("device_pages", cache.device.pages)
-      .Whole("host_pages", cache.host.pages)
-      .String("eviction", NameOf(result.eviction))
-      .String("backup_policy", NameOf(setup.options.backup))
-      .Whole("concurrency", setup.options.concurrency)
-      .Whole("requests", result.engine.finished_requests)
-      .Whole("input_tokens", cache.input_tokens)
-      .Whole("output_tokens", result.engine.output_tokens)
-      .Whole("steps", result.engine.steps)
-      .Real("seconds", result.seconds)
-      .Real("hit_ratio", static_cast<double>(result.hit_tokens()) / cache.input_tokens)
-      .Whole("device_hit_tokens", cache.device.hit_tokens)
-      .Whole("host_hit_tokens", cache.host.hit_tokens)
-      .Whole("storage_hit_tokens", cache.storage.hit_tokens)
-      .Whole("device_evictions", cache.device.evictions)
-      .Whole("host_evictions", cache.host.evictions)
-      .Whole("dropped_backups", cache.dropped_backups)
-      .Whole("stored_pages", cache.storage.stored_pages)
-      .Whole("dropped_stores", cache.storage.dropped_stores)
-      .Whole("failed_stores", cache.storage.failed_stores)
-      .Whole("fetched_pages", cache.storage.fetched_pages)
-      .Whole("failed_fetches", cache.storage.failed_fetches)
-      .Whole("verified_pages", result.checks.verified_pages)
-      .Whole("mismatched_pages", result.checks.mismatched_pages);
-  for (const Lane& lane : Lanes(result)) json.Raw(lane.name, LaneJson(lane));
-  return json.Finish() + "\n";
+  Json results = {
+      {"device", result.device},
+      {"device_description", result.device_description},
+      {"device_pages", cache.device.pages},
+      {"host_pages", cache.host.pages},
+      {"eviction", NameOf(result.eviction)},
+      {"backup_policy", NameOf(setup.options.backup)},
+      {"concurrency", setup.options.concurrency},
+      {"requests", result.engine.finished_requests},
+      {"input_tokens", cache.input_tokens},
+      {"output_tokens", result.engine.output_tokens},
+      {"steps", result.engine.steps},
+      {"seconds", Real(result.seconds)},
+      {"hit_ratio", Real(static_cast<double>(result.hit_tokens()) / cache.input_tokens)},
+      {"device_hit_tokens", cache.device.hit_tokens},
+      {"host_hit_tokens", cache.host.hit_tokens},
+      {"storage_hit_tokens", cache.storage.hit_tokens},
+      {"device_evictions", cache.device.evictions},
+      {"host_evictions", cache.host.evictions},
+      {"dropped_backups", cache.dropped_backups},
+      {"stored_pages", cache.storage.stored_pages},
+      {"dropped_stores", cache.storage.dropped_stores},
+      {"failed_stores", cache.storage.failed_stores},
+      {"fetched_pages", cache.storage.fetched_pages},
+      {"failed_fetches", cache.storage.failed_fetches},
+      {"verified_pages", result.checks.verified_pages},
+      {"mismatched_pages", result.checks.mismatched_pages}};
+  for (const Lane& lane : Lanes(result)) results[lane.name] = LaneJson(lane);
+  return JsonReport(setup, result.workload, results);
 }
 
 std::string LinkTable(const ReplayResult& result) {
@@ -170,21 +174,19 @@ std::string ReplaySummary(const Setup& setup, const ReplayResult& result) {
 }
 
 std::string SweepJson(const Setup& setup, const SweepResult& result) {
-  std::vector<std::string> points;
+  Json points = Json::array();
   for (const SweepResult::Curve& curve : result.curves) {
     for (size_t i = 0; i < result.host_pages.size(); ++i) {
-      points.push_back(JsonWriter()
-                           .String("eviction", NameOf(curve.policy))
-                           .Whole("host_pages", result.host_pages[i])
-                           .Whole("host_bytes", result.host_pages[i] * setup.geometry.page_bytes())
-                           .Whole("hit_tokens", curve.hit_tokens[i])
-                           .Real("hit_ratio", result.HitRatio(curve, i))
-                           .Finish());
+      points.push_back({{"eviction", NameOf(curve.policy)},
+                        {"host_pages", result.host_pages[i]},
+                        {"host_bytes", result.host_pages[i] * setup.geometry.page_bytes()},
+                        {"hit_tokens", curve.hit_tokens[i]},
+                        {"hit_ratio", Real(result.HitRatio(curve, i))}});
     }
   }
-  JsonWriter json = StartJson(setup, result.workload);
-  json.Whole("requests", result.requests).Whole("input_tokens", result.input_tokens);
-  return json.Raw("sweep", JsonList(points)).Finish() + "\n";
+  return JsonReport(
+      setup, result.workload,
+      {{"requests", result.requests}, {"input_tokens", result.input_tokens}, {"sweep", points}});
 }
 
 std::string SweepTable(const Setup& setup, const SweepResult& result) {

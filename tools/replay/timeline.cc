@@ -4,14 +4,14 @@
 
 #include "absl/strings/str_format.h"
 #include "replay/errors.h"
-#include "replay/json.h"
+#include "replay/json_line.h"
 
 namespace kvtier::replay {
 namespace {
 
-std::string NameEvent(absl::string_view kind, int thread, absl::string_view name) {
+std::string NameEvent(absl::string_view kind, int thread, const std::string& name) {
   return absl::StrFormat(R"({"name": "%s", "ph": "M", "pid": 1, "tid": %d, "args": {"name": %s}})",
-                         kind, thread, JsonQuote(name));
+                         kind, thread, JsonLine(name));
 }
 
 }  // namespace
@@ -74,8 +74,8 @@ absl::Status Timeline::Write(int track, const Span& span) {
       ",\n"
       R"({"name": %s, "cat": "%s", "ph": "X", "pid": 1, "tid": %d, "ts": %.3f, "dur": %.3f, )"
       R"("args": {"%s": %d}})",
-      JsonQuote(span.name), tracks_[track].name, track + 1, start_ns / 1e3,
-      (until - start_ns) / 1e3, tracks_[track].unit, span.amount));
+      JsonLine(span.name), tracks_[track].name, track + 1, start_ns / 1e3, (until - start_ns) / 1e3,
+      tracks_[track].unit, span.amount));
   return absl::OkStatus();
 }
 

@@ -3,9 +3,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "replay/document.h"
 #include "replay/errors.h"
 #include "replay/files.h"
-#include "replay/json.h"
 #include "replay/mix.h"
 #include "replay/quantity.h"
 #include "replay/workload.h"
@@ -13,22 +13,22 @@
 namespace kvtier::replay {
 namespace {
 
-absl::StatusOr<const Json*> Require(const JsonDocument& line, absl::string_view key) {
-  ASSIGN_OR_RETURN(const Json* value, line.Find(line.root(), key));
-  if (value == nullptr) return line.Error(line.root(), absl::StrCat(key, " is missing"));
-  return value;
+absl::StatusOr<Field> Require(const Document& line, const std::string& key) {
+  ASSIGN_OR_RETURN(const std::optional<Field> field, line.Find(line.root(), key));
+  if (!field) return line.Error(line.root(), absl::StrCat(key, " is missing"));
+  return *field;
 }
 
-absl::StatusOr<int64_t> ReadLength(const JsonDocument& line, absl::string_view key, int64_t low) {
-  ASSIGN_OR_RETURN(const Json* value, Require(line, key));
-  return line.Whole(*value, key, low, kMaxTokens);
+absl::StatusOr<int64_t> ReadLength(const Document& line, const std::string& key, int64_t low) {
+  ASSIGN_OR_RETURN(const Field field, Require(line, key));
+  return line.Whole(field, low, kMaxTokens);
 }
 
 // Ids are often hashes, signed or not.
-absl::StatusOr<uint64_t> ReadBlockId(const JsonDocument& line, const Json& value) {
-  if (uint64_t id = 0; absl::SimpleAtoi(value.text, &id)) return id;
+absl::StatusOr<uint64_t> ReadBlockId(const Document& line, const nlohmann::json& value) {
+  if (uint64_t id = 0; absl::SimpleAtoi(TextOf(value), &id)) return id;
   using Limits = std::numeric_limits<int64_t>;
-  return line.Whole(value, "an id in hash_ids", Limits::min(), Limits::max());
+  return line.Whole({"an id in hash_ids", &value, line.root().line}, Limits::min(), Limits::max());
 }
 
 class TraceReader : public Workload {
@@ -50,8 +50,8 @@ class TraceReader : public Workload {
                       "has one object a line; jq -c '.[]' converts it");
     }
 
-    const absl::StatusOr<JsonDocument> line =
-        JsonDocument::Parse(std::move(text), reader_.name(), reader_.line_number());
+    const absl::StatusOr<Document> line =
+        Document::Parse(std::move(text), reader_.name(), reader_.line_number());
     if (!line.ok()) return BadInput(line.status().message(), " (a trace has one object a line)");
     ++requests_;
     return ToRequest(*line);
@@ -65,25 +65,25 @@ class TraceReader : public Workload {
   std::string name() const override { return BaseName(reader_.name()); }
 
  private:
-  absl::StatusOr<Request> ToRequest(const JsonDocument& line) const {
+  absl::StatusOr<Request> ToRequest(const Document& line) const {
     Request request{.origin = absl::StrCat(reader_.name(), ":", reader_.line_number())};
     ASSIGN_OR_RETURN(request.prompt_tokens, ReadLength(line, "input_length", 1));
     if (!options_.prompts_only) {
       ASSIGN_OR_RETURN(request.output_tokens, ReadLength(line, "output_length", 0));
     }
-    ASSIGN_OR_RETURN(const Json* ids, Require(line, "hash_ids"));
-    if (ids->kind != Json::Kind::kArray) return line.Error(*ids, "hash_ids must be a list");
+    ASSIGN_OR_RETURN(const Field ids, Require(line, "hash_ids"));
+    if (!ids.value->is_array()) return line.Error(ids, "hash_ids must be a list");
     const int64_t block = options_.block_tokens;
     const int64_t blocks = (request.prompt_tokens + block - 1) / block;
-    if (ids->children.size() != blocks) {
+    if (ids.value->size() != blocks) {
       return line.Error(
-          *ids, absl::StrCat("hash_ids has ", ids->children.size(), " ids, but an input_length of ",
-                             request.prompt_tokens, " needs ", blocks, ", one for each ", block,
-                             " tokens (see --trace-block)"));
+          ids, absl::StrCat("hash_ids has ", ids.value->size(), " ids, but an input_length of ",
+                            request.prompt_tokens, " needs ", blocks, ", one for each ", block,
+                            " tokens (see --trace-block)"));
     }
 
     request.tokens.reserve(request.prompt_tokens + request.output_tokens);
-    for (const Json& value : ids->children) {
+    for (const nlohmann::json& value : *ids.value) {
       ASSIGN_OR_RETURN(const uint64_t id, ReadBlockId(line, value));
       AppendText(id, std::min<int64_t>(block, request.prompt_tokens - request.tokens.size()),
                  request.tokens);
