@@ -1,11 +1,11 @@
 target_sources(kvtier PRIVATE
+  burst_queuer.cc
   completions.cc
   dma.cc
   lane.cc
   planner.cc
   request.cc
   route.cc
-  step_queuer.cc
   topology.cc
   transfer.cc
   transfer_engine.cc)

@@ -7,9 +7,9 @@
 #include "absl/status/statusor.h"
 #include "staging/staging_ring.h"
 #include "staging/table_ring.h"
+#include "transfer/burst_queuer.h"
 #include "transfer/completions.h"
 #include "transfer/request.h"
-#include "transfer/step_queuer.h"
 
 namespace kvtier::internal {
 

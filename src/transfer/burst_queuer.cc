@@ -1,4 +1,4 @@
-#include "transfer/step_queuer.h"
+#include "transfer/burst_queuer.h"
 
 #include <algorithm>
 #include <utility>
