@@ -185,8 +185,8 @@ class Writer {
 
   static bool IsNearestE4m3(uint8_t code, const uint8_t* bf16) {
     const float wanted = std::bit_cast<float>(uint32_t{bf16[1]} << 24 | bf16[0] << 16) / kFp8Scale;
-    const float step = std::ldexp(code >= 128 ? -1.0f : 1.0f, code / 8 % 16 - 10);
-    return std::fabs(wanted / step - (8 + code % 8)) <= 0.5f;
+    const float ulp = std::ldexp(code >= 128 ? -1.0f : 1.0f, code / 8 % 16 - 10);
+    return std::fabs(wanted / ulp - (8 + code % 8)) <= 0.5f;
   }
 
   void VerifyRow(int set, int token, int side) const {

@@ -191,7 +191,7 @@ Result SmallCopyWait(TransferRig& rig, Direction direction) {
   rig.Checked(direction, pairs, [&] {
     WithLinkBusy(transfer, [&] {
       for (int i = 0; i < 1000; ++i) {
-        // An uneven pause, so that the copies meet every phase of the transfer's steps.
+        // An uneven pause, so that the copies meet every phase of the transfer's bursts.
         std::this_thread::sleep_for(std::chrono::microseconds(i * 37 % 400));
         waits.push_back(1e6 * Seconds([&] {
                           rig.PlainCopy(direction, kBytes, model);

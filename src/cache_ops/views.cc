@@ -38,7 +38,7 @@ absl::Status CheckStrides(absl::string_view name, absl::Span<const Axis> axes, b
   return absl::OkStatus();
 }
 
-// Each dimension must step over all those with smaller strides.
+// Each dimension must reach past all those with smaller strides.
 absl::Status CheckDistinct(absl::string_view name, absl::Span<Axis> axes) {
   std::sort(axes.begin(), axes.end(),
             [](const Axis& a, const Axis& b) { return std::abs(a.stride) < std::abs(b.stride); });

@@ -9,7 +9,7 @@
 
 namespace kvtier::internal {
 
-// One lane's equal device buffers, which its staged steps take in turn.
+// One lane's equal device buffers, which its staged bursts take in turn.
 class StagingRing {
  public:
   // `stages` buffers of at most `stage_bytes`.

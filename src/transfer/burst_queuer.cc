@@ -16,8 +16,9 @@ int BlocksFor(const MoveArgs& args) {
 
 }  // namespace
 
-StepQueuer::StepQueuer(Backend& backend, const LaneStreams& streams, const StagingRing& ring,
-                       Direction direction, int link, EventPtr start, const LaunchContext& context)
+BurstQueuer::BurstQueuer(Backend& backend, const LaneStreams& streams, const StagingRing& ring,
+                         Direction direction, int link, EventPtr start,
+                         const LaunchContext& context)
     : backend_(backend),
       streams_(streams),
       ring_(ring),
@@ -27,17 +28,17 @@ StepQueuer::StepQueuer(Backend& backend, const LaneStreams& streams, const Stagi
       link_(link),
       drained_(ring.size()) {}
 
-absl::Status StepQueuer::Queue(const Step& step) {
-  KVTIER_RETURN_IF_ERROR(TakeTurn(step.path));
-  if (step.path == CopyPath::kDirect) return QueueCopies(step, nullptr);
-  if (step.path == CopyPath::kMapped) return QueueLaunches(step, nullptr, link_stream());
+absl::Status BurstQueuer::Queue(const Burst& burst) {
+  KVTIER_RETURN_IF_ERROR(TakeTurn(burst.path));
+  if (burst.path == CopyPath::kDirect) return QueueCopies(burst, nullptr);
+  if (burst.path == CopyPath::kMapped) return QueueLaunches(burst, nullptr, link_stream());
   staging_ = (staging_ + 1) % std::ssize(streams_.staging);
   const int stage = std::exchange(next_stage_, (next_stage_ + 1) % ring_.size());
-  return load_ ? QueueStagedLoad(step, ring_[stage], drained_[stage])
-               : QueueStagedBackup(step, ring_[stage], drained_[stage]);
+  return load_ ? QueueStagedLoad(burst, ring_[stage], drained_[stage])
+               : QueueStagedBackup(burst, ring_[stage], drained_[stage]);
 }
 
-absl::StatusOr<EventPtr> StepQueuer::Join(Timing timing) {
+absl::StatusOr<EventPtr> BurstQueuer::Join(Timing timing) {
   if (!last_scatter_) {
     return timing == Timing::kUntimed ? LinkDone() : backend_.Record(link_stream(), timing);
   }
@@ -50,7 +51,7 @@ absl::StatusOr<EventPtr> StepQueuer::Join(Timing timing) {
   return backend_.Record(staging_stream(), timing);
 }
 
-absl::Status StepQueuer::TakeTurn(CopyPath path) {
+absl::Status BurstQueuer::TakeTurn(CopyPath path) {
   const CopyPath last = std::exchange(last_path_, path);
   if (last != CopyPath::kAuto && ChangesLink(last, path)) {
     KVTIER_ASSIGN_OR_RETURN(const EventPtr turn, LinkDone());
@@ -61,22 +62,23 @@ absl::Status StepQueuer::TakeTurn(CopyPath path) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<EventPtr> StepQueuer::LinkDone() {
+absl::StatusOr<EventPtr> BurstQueuer::LinkDone() {
   if (!link_done_) {
     KVTIER_ASSIGN_OR_RETURN(link_done_, backend_.Record(link_stream(), Timing::kUntimed));
   }
   return link_done_;
 }
 
-absl::Status StepQueuer::QueueStagedLoad(const Step& step, std::byte* buffer, EventPtr& drained) {
+absl::Status BurstQueuer::QueueStagedLoad(const Burst& burst, std::byte* buffer,
+                                          EventPtr& drained) {
   if (drained) KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), drained));
-  KVTIER_RETURN_IF_ERROR(QueueCopies(step, buffer));
+  KVTIER_RETURN_IF_ERROR(QueueCopies(burst, buffer));
   KVTIER_ASSIGN_OR_RETURN(const EventPtr filled, LinkDone());
   KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), filled));
-  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, staging_stream()));
+  KVTIER_RETURN_IF_ERROR(QueueLaunches(burst, buffer, staging_stream()));
   // The layers also need the scatters on the other stream, of which the one before is the last.
   static_assert(kScatterStreams == 2);
-  if (step.completes_layers != 0 && last_scatter_) {
+  if (burst.completes_layers != 0 && last_scatter_) {
     KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), last_scatter_));
   }
   KVTIER_ASSIGN_OR_RETURN(drained, backend_.Record(staging_stream(), Timing::kUntimed));
@@ -84,19 +86,20 @@ absl::Status StepQueuer::QueueStagedLoad(const Step& step, std::byte* buffer, Ev
   return absl::OkStatus();
 }
 
-absl::Status StepQueuer::QueueStagedBackup(const Step& step, std::byte* buffer, EventPtr& drained) {
+absl::Status BurstQueuer::QueueStagedBackup(const Burst& burst, std::byte* buffer,
+                                            EventPtr& drained) {
   KVTIER_RETURN_IF_ERROR(backend_.Wait(staging_stream(), drained ? drained : start_));
-  KVTIER_RETURN_IF_ERROR(QueueLaunches(step, buffer, staging_stream()));
+  KVTIER_RETURN_IF_ERROR(QueueLaunches(burst, buffer, staging_stream()));
   KVTIER_ASSIGN_OR_RETURN(const EventPtr filled,
                           backend_.Record(staging_stream(), Timing::kUntimed));
   KVTIER_RETURN_IF_ERROR(backend_.Wait(link_stream(), filled));
-  KVTIER_RETURN_IF_ERROR(QueueCopies(step, buffer));
+  KVTIER_RETURN_IF_ERROR(QueueCopies(burst, buffer));
   KVTIER_ASSIGN_OR_RETURN(drained, LinkDone());
   return absl::OkStatus();
 }
 
-absl::Status StepQueuer::QueueCopies(const Step& step, std::byte* buffer) {
-  for (const DmaCopy& copy : step.copies) {
+absl::Status BurstQueuer::QueueCopies(const Burst& burst, std::byte* buffer) {
+  for (const DmaCopy& copy : burst.copies) {
     auto* device = reinterpret_cast<std::byte*>(reinterpret_cast<uint64_t>(buffer) + copy.device);
     auto* host = reinterpret_cast<std::byte*>(copy.host);
     KVTIER_RETURN_IF_ERROR(backend_.Copy(
@@ -108,8 +111,8 @@ absl::Status StepQueuer::QueueCopies(const Step& step, std::byte* buffer) {
   return absl::OkStatus();
 }
 
-absl::Status StepQueuer::QueueLaunches(const Step& step, std::byte* buffer, Stream stream) {
-  for (auto [first_strip, args] : step.launches) {
+absl::Status BurstQueuer::QueueLaunches(const Burst& burst, std::byte* buffer, Stream stream) {
+  for (auto [first_strip, args] : burst.launches) {
     args.strips = context_.strips + first_strip;
     args.device.entries = context_.device_entries;
     args.host.entries = context_.host_entries;

@@ -28,23 +28,23 @@ struct LaunchContext {
   int max_blocks = 0;  // the caller's cap, or 0
 };
 
-// Queues one plan's steps on a lane's streams.
+// Queues one plan's bursts on a lane's streams.
 //
-// Steps that use the copy engine take the two link streams in turn, each behind the copies of the
-// one before. The link then serves one step at a time, and the model's own small copies get in
+// Bursts that use the copy engine take the two link streams in turn, each behind the copies of the
+// one before. The link then serves one burst at a time, and the model's own small copies get in
 // between. On one stream they would wait for the whole queue.
-class StepQueuer {
+class BurstQueuer {
  public:
-  // `start` was recorded on `streams.link[link]`, behind every earlier use of `ring`. All steps run
-  // behind it.
-  StepQueuer(Backend& backend, const LaneStreams& streams, const StagingRing& ring,
-             Direction direction, int link, EventPtr start, const LaunchContext& context);
+  // `start` was recorded on `streams.link[link]`, behind every earlier use of `ring`. All bursts
+  // run behind it.
+  BurstQueuer(Backend& backend, const LaneStreams& streams, const StagingRing& ring,
+              Direction direction, int link, EventPtr start, const LaunchContext& context);
 
-  absl::Status Queue(const Step& step);
-  // The point behind all steps so far. The last of them completes layers.
+  absl::Status Queue(const Burst& burst);
+  // The point behind all bursts so far. The last of them completes layers.
   absl::StatusOr<EventPtr> Join(Timing timing);
 
-  // The link stream that the last step took.
+  // The link stream that the last burst took.
   int link() const { return link_; }
 
  private:
@@ -53,11 +53,11 @@ class StepQueuer {
   absl::Status TakeTurn(CopyPath path);
   // The point behind all that the link has been given.
   absl::StatusOr<EventPtr> LinkDone();
-  absl::Status QueueStagedLoad(const Step& step, std::byte* buffer, EventPtr& drained);
-  absl::Status QueueStagedBackup(const Step& step, std::byte* buffer, EventPtr& drained);
-  // `buffer` is null for a step that is not staged.
-  absl::Status QueueCopies(const Step& step, std::byte* buffer);
-  absl::Status QueueLaunches(const Step& step, std::byte* buffer, Stream stream);
+  absl::Status QueueStagedLoad(const Burst& burst, std::byte* buffer, EventPtr& drained);
+  absl::Status QueueStagedBackup(const Burst& burst, std::byte* buffer, EventPtr& drained);
+  // `buffer` is null for a burst that is not staged.
+  absl::Status QueueCopies(const Burst& burst, std::byte* buffer);
+  absl::Status QueueLaunches(const Burst& burst, std::byte* buffer, Stream stream);
 
   Backend& backend_;
   const LaneStreams& streams_;
@@ -67,8 +67,8 @@ class StepQueuer {
   const LaunchContext context_;
   int link_;
   int staging_ = 0;
-  CopyPath last_path_ = CopyPath::kAuto;  // until the first step
-  EventPtr link_done_;                    // if it has been recorded since the last step
+  CopyPath last_path_ = CopyPath::kAuto;  // until the first burst
+  EventPtr link_done_;                    // if it has been recorded since the last burst
   EventPtr last_scatter_;
   // For each buffer that has been used, the point from which it may be filled again.
   std::vector<EventPtr> drained_;

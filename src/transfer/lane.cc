@@ -154,13 +154,13 @@ absl::Status Lane::QueueBatch(const Request& request, const CheckedLists& lists,
   QueuedTransfer& queued = progress.queued;
   if (!queued.start) queued.start = start;
   queued.arrivals.clear();  // a layer has arrived only when its last batch has
-  StepQueuer queuer(backend_, streams_, ring_, request.direction, link, std::move(start), context);
-  for (const Step& step : plan.steps) {
-    KVTIER_RETURN_IF_ERROR(queuer.Queue(step));
-    BytesOn(step.path, progress.moved) += step.bytes;
-    if (step.completes_layers != 0 && &step != &plan.steps.back()) {
+  BurstQueuer queuer(backend_, streams_, ring_, request.direction, link, std::move(start), context);
+  for (const Burst& burst : plan.bursts) {
+    KVTIER_RETURN_IF_ERROR(queuer.Queue(burst));
+    BytesOn(burst.path, progress.moved) += burst.bytes;
+    if (burst.completes_layers != 0 && &burst != &plan.bursts.back()) {
       KVTIER_ASSIGN_OR_RETURN(EventPtr arrived, queuer.Join(Timing::kUntimed));
-      queued.arrivals.push_back({step.completes_layers, std::move(arrived)});
+      queued.arrivals.push_back({burst.completes_layers, std::move(arrived)});
     }
   }
   KVTIER_ASSIGN_OR_RETURN(queued.end, queuer.Join(Timing::kTimed));

@@ -15,17 +15,17 @@ struct Launch {
   MoveArgs args;
 };
 
-// One turn on the link. A staged step fills one staging buffer, and drains it.
-struct Step {
+// One turn on the link. A staged burst fills one staging buffer, and drains it.
+struct Burst {
   CopyPath path = CopyPath::kMapped;
   int64_t bytes = 0;
   std::vector<DmaCopy> copies;
   std::vector<Launch> launches;
-  // If not 0, the layers below it have arrived once this step and those before it have ended.
+  // If not 0, the layers below it have arrived once this burst and those before it have ended.
   int completes_layers = 0;
 };
 
-// Whether a step on `path` takes the other link stream than the step before it, which was on
+// Whether a burst on `path` takes the other link stream than the burst before it, which was on
 // `last`.
 constexpr bool ChangesLink(CopyPath last, CopyPath path) {
   return last != CopyPath::kMapped || path != CopyPath::kMapped;
@@ -33,7 +33,7 @@ constexpr bool ChangesLink(CopyPath last, CopyPath path) {
 
 struct Plan {
   std::vector<Strip> strips;  // at most one for each plane
-  std::vector<Step> steps;
+  std::vector<Burst> bursts;
 };
 
 }  // namespace kvtier::internal

@@ -25,7 +25,7 @@ double BytesOf(const Topology& topology, const CheckedLists& lists) {
 
 // The route on `candidate`, if the engine's `path` and the lists allow one.
 std::optional<Route> RouteOn(CopyPath candidate, const Topology& topology, Direction direction,
-                             const CheckedLists& lists, CopyPath path, int64_t step_bytes) {
+                             const CheckedLists& lists, CopyPath path, int64_t burst_bytes) {
   if ((path != CopyPath::kAuto && path != candidate) ||
       (candidate != CopyPath::kMapped && !lists.host.in_host_memory()) ||
       (candidate == CopyPath::kDirect && !lists.device.in_host_memory())) {
@@ -37,7 +37,7 @@ std::optional<Route> RouteOn(CopyPath candidate, const Topology& topology, Direc
       path == CopyPath::kAuto
           ? std::max<int64_t>(kFewCopies, BytesOf(topology, lists) / kMinCopyBytes)
           : lists.tokens;
-  return Route::Make(topology, lists, direction, candidate, step_bytes, max_runs);
+  return Route::Make(topology, lists, direction, candidate, burst_bytes, max_runs);
 }
 
 class Planner {
@@ -47,11 +47,11 @@ class Planner {
       : topology_(topology),
         request_(request),
         lists_(lists),
-        mapped_(
-            RouteOn(CopyPath::kMapped, topology, request.direction, lists, path, kMappedStepBytes)),
+        mapped_(RouteOn(CopyPath::kMapped, topology, request.direction, lists, path,
+                        kMappedBurstBytes)),
         staged_(RouteOn(CopyPath::kStaged, topology, request.direction, lists, path, stage_bytes)),
         direct_(RouteOn(CopyPath::kDirect, topology, request.direction, lists, path,
-                        kDirectStepBytes)) {}
+                        kDirectBurstBytes)) {}
 
   // Groups start small, so that the first layer comes early, and double only as far as their pieces
   // require: the model's last layers cannot start until the whole last group is there.
@@ -68,7 +68,7 @@ class Planner {
       const int count =
           size == largest ? DivideUp(rest, std::max(1, rest / size)) : std::min(size, rest);
       const LayerRange group = {layer, layer + count};
-      RouteFor(group).AddSteps(group, plan);
+      RouteFor(group).AddBursts(group, plan);
       layer = group.end;
     }
     return plan;
@@ -122,7 +122,7 @@ class Planner {
     if (direct_) {
       const Estimate direct = direct_->EstimateFor(group);
       if ((direct.copies <= kFewCopies && direct.piece_bytes >= kMinFewCopiesRowBytes) ||
-          (KeepsTheLinkBusy(direct) && direct.mean_copy_bytes >= kDirectStepBytes / 2)) {
+          (KeepsTheLinkBusy(direct) && direct.mean_copy_bytes >= kDirectBurstBytes / 2)) {
         return *direct_;
       }
     }
@@ -137,18 +137,18 @@ class Planner {
   const std::optional<Route> direct_;
 };
 
-// Whole steps take the link's two streams in turn, so one of them may get most of the copies. A
-// step's launches count there too, as a margin for its events, and all together on one staging
+// Whole bursts take the link's two streams in turn, so one of them may get most of the copies. A
+// burst's launches count there too, as a margin for its events, and all together on one staging
 // stream.
 bool FitsTheDriversQueues(const Plan& plan) {
   std::array<int64_t, 2> on_link = {};
   int64_t launches = 0;
   int link = 0;
   CopyPath last = CopyPath::kAuto;
-  for (const Step& step : plan.steps) {
-    if (ChangesLink(std::exchange(last, step.path), step.path)) link = 1 - link;
-    on_link[link] += std::ssize(step.copies) + std::ssize(step.launches);
-    launches += std::ssize(step.launches);
+  for (const Burst& burst : plan.bursts) {
+    if (ChangesLink(std::exchange(last, burst.path), burst.path)) link = 1 - link;
+    on_link[link] += std::ssize(burst.copies) + std::ssize(burst.launches);
+    launches += std::ssize(burst.launches);
   }
   return std::max({on_link[0], on_link[1], launches}) <= kMaxStreamCommands;
 }

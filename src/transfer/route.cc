@@ -54,12 +54,12 @@ void Route::ListRuns(int64_t max_runs) {
 }
 
 Route::Route(const Topology& topology, const CheckedLists& lists, Direction direction,
-             CopyPath path, int64_t step_bytes, int64_t max_runs)
+             CopyPath path, int64_t burst_bytes, int64_t max_runs)
     : topology_(topology),
       lists_(lists),
       direction_(direction),
       path_(path),
-      step_bytes_(step_bytes) {
+      burst_bytes_(burst_bytes) {
   const int page_size = topology.page_size;
   const bool host_pages =
       lists.host.tokens_per_entry == page_size && topology.host.contiguous_pages;
@@ -67,18 +67,18 @@ Route::Route(const Topology& topology, const CheckedLists& lists, Direction dire
       topology.device.contiguous_pages) {
     item_tokens_ = page_size;
   }
-  // A staged step can gather tokens and still copy pages, provided that no page has to be cut.
+  // A staged burst can gather tokens and still copy pages, provided that no page has to be cut.
   const bool stages_pages =
-      path == CopyPath::kStaged && host_pages && topology.largest_plane_page_bytes <= step_bytes;
+      path == CopyPath::kStaged && host_pages && topology.largest_plane_page_bytes <= burst_bytes;
   unit_tokens_ = stages_pages ? page_size : item_tokens_;
   units_ = lists.tokens / unit_tokens_;
   if (path != CopyPath::kMapped) ListRuns(max_runs);
 }
 
 std::optional<Route> Route::Make(const Topology& topology, const CheckedLists& lists,
-                                 Direction direction, CopyPath path, int64_t step_bytes,
+                                 Direction direction, CopyPath path, int64_t burst_bytes,
                                  int64_t max_runs) {
-  Route route(topology, lists, direction, path, step_bytes, max_runs);
+  Route route(topology, lists, direction, path, burst_bytes, max_runs);
   if (std::ssize(route.runs_) > max_runs) return std::nullopt;
   return route;
 }
@@ -111,29 +111,29 @@ std::vector<Route::Bundle> Route::BundlesOf(const std::vector<const PlanePair*>&
   bool open = false;  // whether the last bundle takes more planes
   for (const PlanePair* const& plane : planes) {
     const int64_t bytes = BytesOf(*plane, unit_tokens_);
-    if (bytes > step_bytes_) {
-      for (int64_t column = 0; column < bytes; column += step_bytes_) {
-        const int64_t part = std::min(step_bytes_, bytes - column);
+    if (bytes > burst_bytes_) {
+      for (int64_t column = 0; column < bytes; column += burst_bytes_) {
+        const int64_t part = std::min(burst_bytes_, bytes - column);
         bundles.push_back({{{{&plane, 1}, part}}, part, column});
       }
       open = false;
       continue;
     }
-    open = open && bundles.back().unit_bytes + bytes <= step_bytes_;
+    open = open && bundles.back().unit_bytes + bytes <= burst_bytes_;
     if (open && Continues(bundles.back().bands.back(), *plane)) {
       Band& band = bundles.back().bands.back();
       band = {{band.planes.data(), band.planes.size() + 1}, band.unit_bytes + bytes};
     } else {
-      // Once a bundle can fill a step, another band would only make its copies shorter.
-      if (!open || bundles.back().unit_bytes * units_ >= step_bytes_) bundles.emplace_back();
+      // Once a bundle can fill a burst, another band would only make its copies shorter.
+      if (!open || bundles.back().unit_bytes * units_ >= burst_bytes_) bundles.emplace_back();
       bundles.back().bands.push_back({{&plane, 1}, bytes});
       open = true;
     }
     bundles.back().unit_bytes += bytes;
   }
   for (Bundle& bundle : bundles) {
-    const int64_t most = bundle.column > 0 ? 1 : step_bytes_ / bundle.unit_bytes;
-    bundle.units_per_step = DivideUp(units_, DivideUp(units_, most));
+    const int64_t most = bundle.column > 0 ? 1 : burst_bytes_ / bundle.unit_bytes;
+    bundle.units_per_burst = DivideUp(units_, DivideUp(units_, most));
   }
   return bundles;
 }
@@ -154,14 +154,14 @@ std::vector<Launch> Route::AddStrips(const Bundle& bundle, std::vector<Strip>& s
           {fragment, {plane->device, plane->host, {offset, band.unit_bytes, fragment}}});
       offset += BytesOf(*plane, unit_tokens_);
     }
-    band_offset += band.unit_bytes * bundle.units_per_step;
+    band_offset += band.unit_bytes * bundle.units_per_burst;
   }
   // The kernel takes one size of fragment at a time.
   std::stable_sort(sized.begin(), sized.end(), [](const SizedStrip& a, const SizedStrip& b) {
     return a.fragment_bytes < b.fragment_bytes;
   });
 
-  // A plane that is cut in columns moves one unit a step, so its staged strides do not matter, and
+  // A plane that is cut in columns moves one unit a burst, so its staged strides do not matter, and
   // all its columns share a strip. That keeps the table to one strip a plane.
   if (bundle.column > 0) strips.pop_back();
 
@@ -211,7 +211,7 @@ void Route::AppendCopies(const Bundle& bundle, const Run& run, int64_t staged_un
                 .device_pitch = direct ? UnitStride(first.device) : band.unit_bytes,
                 .host_pitch = UnitStride(first.host)},
                !direct || topology_.device_is_one_allocation, copies);
-    band_offset += band.unit_bytes * bundle.units_per_step;
+    band_offset += band.unit_bytes * bundle.units_per_burst;
   }
 }
 
@@ -222,11 +222,11 @@ Estimate Route::EstimateFor(LayerRange layers) const {
   int64_t bytes = 0;
   std::vector<DmaCopy> copies;
   for (const Bundle& bundle : BundlesOf(planes)) {
-    const int64_t units = std::min(units_ / run_count, bundle.units_per_step);
+    const int64_t units = std::min(units_ / run_count, bundle.units_per_burst);
     copies.clear();
     AppendCopies(bundle, {.units = static_cast<int32_t>(units)}, 0, copies);
     estimate.copies +=
-        std::ssize(copies) * std::max(run_count, DivideUp(units_, bundle.units_per_step));
+        std::ssize(copies) * std::max(run_count, DivideUp(units_, bundle.units_per_burst));
     for (const DmaCopy& copy : copies)
       estimate.piece_bytes = std::min(estimate.piece_bytes, copy.width);
     bytes += bundle.unit_bytes * units_;
@@ -235,18 +235,18 @@ Estimate Route::EstimateFor(LayerRange layers) const {
   return estimate;
 }
 
-void Route::AddSteps(LayerRange layers, Plan& plan) const {
+void Route::AddBursts(LayerRange layers, Plan& plan) const {
   const int items_per_unit = unit_tokens_ / item_tokens_;
   const std::vector<const PlanePair*> planes = PlanesOf(layers);
   for (const Bundle& bundle : BundlesOf(planes)) {
     std::vector<Launch> launches;
     if (path_ != CopyPath::kDirect) launches = AddStrips(bundle, plan.strips);
     auto run = runs_.begin();
-    for (int64_t first = 0; first < units_; first += bundle.units_per_step) {
-      const int64_t end = std::min(first + bundle.units_per_step, units_);
-      Step& step =
-          plan.steps.emplace_back(Step{path_, (end - first) * bundle.unit_bytes, {}, launches});
-      for (Launch& launch : step.launches) {
+    for (int64_t first = 0; first < units_; first += bundle.units_per_burst) {
+      const int64_t end = std::min(first + bundle.units_per_burst, units_);
+      Burst& burst =
+          plan.bursts.emplace_back(Burst{path_, (end - first) * bundle.unit_bytes, {}, launches});
+      for (Launch& launch : burst.launches) {
         launch.args.first_item = static_cast<int32_t>(first * items_per_unit);
         launch.args.item_count = static_cast<int32_t>((end - first) * items_per_unit);
       }
@@ -256,14 +256,14 @@ void Route::AddSteps(LayerRange layers, Plan& plan) const {
             .units = static_cast<int32_t>(std::min<int64_t>(run->units - skipped, end - unit)),
             .host_slot = run->host_slot + skipped * unit_tokens_,
             .device_slot = run->device_slot + skipped * unit_tokens_};
-        AppendCopies(bundle, part, unit - first, step.copies);
+        AppendCopies(bundle, part, unit - first, burst.copies);
         unit += part.units;
         if (skipped + part.units == run->units) ++run;
       }
-      SplitAtRegistrations(topology_.registration_ends, step.copies);
+      SplitAtRegistrations(topology_.registration_ends, burst.copies);
     }
   }
-  plan.steps.back().completes_layers = layers.end;
+  plan.bursts.back().completes_layers = layers.end;
 }
 
 }  // namespace kvtier::internal

@@ -18,18 +18,18 @@ struct Estimate {
   int64_t piece_bytes = 0;
 };
 
-// Turns groups of layers into steps, for one pair of lists on one path. Its *unit* is what the
+// Turns groups of layers into bursts, for one pair of lists on one path. Its *unit* is what the
 // copy engine counts in: pages where a page is one piece, otherwise tokens.
 class Route {
  public:
-  // The arguments outlive the route, and the lists suit the path. A step moves at most
-  // `step_bytes`. There is no route if the copy engine would meet more than `max_runs` runs.
+  // The arguments outlive the route, and the lists suit the path. A burst moves at most
+  // `burst_bytes`. There is no route if the copy engine would meet more than `max_runs` runs.
   static std::optional<Route> Make(const Topology& topology, const CheckedLists& lists,
-                                   Direction direction, CopyPath path, int64_t step_bytes,
+                                   Direction direction, CopyPath path, int64_t burst_bytes,
                                    int64_t max_runs);
 
   Estimate EstimateFor(LayerRange layers) const;
-  void AddSteps(LayerRange layers, Plan& plan) const;
+  void AddBursts(LayerRange layers, Plan& plan) const;
 
  private:
   // Units that are neighbours in the host pool, and on the direct path in the device pool too.
@@ -46,17 +46,17 @@ class Route {
     int64_t unit_bytes = 0;
   };
 
-  // The bands that share steps, and the range of bytes of each unit that those steps move: all of
-  // it, unless a single plane's unit is more than a step holds.
+  // The bands that share bursts, and the range of bytes of each unit that those bursts move: all of
+  // it, unless a single plane's unit is more than a burst holds.
   struct Bundle {
     std::vector<Band> bands;
     int64_t unit_bytes = 0;
     int64_t column = 0;
-    int64_t units_per_step = 0;
+    int64_t units_per_burst = 0;
   };
 
   Route(const Topology& topology, const CheckedLists& lists, Direction direction, CopyPath path,
-        int64_t step_bytes, int64_t max_runs);
+        int64_t burst_bytes, int64_t max_runs);
 
   // Stops once it has more than `max_runs`.
   void ListRuns(int64_t max_runs);
@@ -66,7 +66,7 @@ class Route {
   std::vector<const PlanePair*> PlanesOf(LayerRange layers) const;
   std::vector<Bundle> BundlesOf(const std::vector<const PlanePair*>& planes) const;
   std::vector<Launch> AddStrips(const Bundle& bundle, std::vector<Strip>& strips) const;
-  // `run` starts at unit `staged_unit` of the step.
+  // `run` starts at unit `staged_unit` of the burst.
   void AppendCopies(const Bundle& bundle, const Run& run, int64_t staged_unit,
                     std::vector<DmaCopy>& copies) const;
 
@@ -74,7 +74,7 @@ class Route {
   const CheckedLists& lists_;
   const Direction direction_;
   const CopyPath path_;
-  const int64_t step_bytes_;
+  const int64_t burst_bytes_;
   int item_tokens_ = 1;  // what the kernel counts in
   int unit_tokens_ = 1;
   int64_t units_ = 0;

@@ -21,12 +21,12 @@ inline constexpr int kBackupStages = 2;
 inline constexpr int kScatterStreams = 2;
 inline constexpr int kGatherStreams = 1;
 
-// The model's own copy waits for one step: 73 us at 4 MiB (51.7 GB/s), 250 us at 16 MiB (54.3
+// The model's own copy waits for one burst: 73 us at 4 MiB (51.7 GB/s), 250 us at 16 MiB (54.3
 // GB/s).
-inline constexpr int64_t kDirectStepBytes = 14 * kMiB;
+inline constexpr int64_t kDirectBurstBytes = 14 * kMiB;
 
 // Keeps a launch's byte count within 32 bits. A kernel does not hold up the copy engine.
-inline constexpr int64_t kMappedStepBytes = 256 * kMiB;
+inline constexpr int64_t kMappedBurstBytes = 256 * kMiB;
 
 // Copies of 512 KiB give 41.6 GB/s and of 2 MiB 51.0, which is what the mapped kernel gives.
 inline constexpr int64_t kMinCopyBytes = 2 * kMiB;
@@ -69,8 +69,8 @@ inline constexpr int kMappedBlocks = 4;
 // link, and rows of 2 KiB 0.98.
 inline constexpr int64_t kShortFragmentBytes = 256;
 
-// A gather or scatter only has to end within the next step's copy. On an H100, 8, 32 and 132 blocks
-// overlapped a prefill alike.
+// A gather or scatter only has to end within the next burst's copy. On an H100, 8, 32 and 132
+// blocks overlapped a prefill alike.
 inline constexpr int kStagedBlocks = 32;
 
 }  // namespace kvtier::internal

@@ -166,9 +166,9 @@ void Memory::Put(int64_t offset, const void* from, int64_t bytes) {
 
 ::testing::AssertionResult Memory::AsExpected(std::optional<int64_t> bytes) {
   const int64_t end = bytes ? *bytes + 2 * kGuardBytes : buffer_.size();
-  const int64_t step = device_.is_cuda() ? window_.size() : end;
-  for (int64_t first = 0; first < end; first += step) {
-    const int64_t size = std::min(step, end - first);
+  const int64_t piece = device_.is_cuda() ? window_.size() : end;
+  for (int64_t first = 0; first < end; first += piece) {
+    const int64_t size = std::min(piece, end - first);
     if (device_.is_cuda())
       Must(device_.Copy(window_.data(), buffer_.data() + first, size, stream_));
     Must(device_.Synchronize(stream_));
@@ -228,10 +228,10 @@ Cache Columns(const Cache& cache, int first, int count) {
 }
 
 Rows ScrambledRows(Memory& memory, RowsView shape, int grain, std::mt19937& random) {
-  const int64_t step = grain == 1 ? 1 + random() % 2 : 1;
+  const int64_t spacing = grain == 1 ? 1 + random() % 2 : 1;
   const Indices strides =
-      ScrambledStrides({shape.head_dim * step, shape.heads, shape.tokens}, grain, random);
-  shape.element_stride = step;
+      ScrambledStrides({shape.head_dim * spacing, shape.heads, shape.tokens}, grain, random);
+  shape.element_stride = spacing;
   shape.head_stride = strides[1];
   shape.token_stride = strides[2];
   int64_t first = random() % 4 * grain;

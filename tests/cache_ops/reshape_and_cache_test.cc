@@ -197,8 +197,8 @@ TEST_P(ReshapeAndCache, RoundsQuotientsNextToATieExactly) {
       std::vector<uint32_t> elements;
       for (uint32_t code = 0; code < 123; ++code) {
         const float tie = (ValueOf(fp8, code) + ValueOf(fp8, code + 1)) / 2 * scale;
-        for (int step = -4; step < 4; ++step)
-          elements.push_back(std::bit_cast<uint32_t>(tie) + step);
+        for (int ulps = -4; ulps < 4; ++ulps)
+          elements.push_back(std::bit_cast<uint32_t>(tie) + ulps);
       }
       Convert(kFloat32, fp8, elements, {scale});
     }

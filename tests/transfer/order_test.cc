@@ -164,7 +164,7 @@ TEST_P(Order, TheLinkFillsThreeBuffersWhileTheFirstScatterWaits) {
 
 TEST_P(Order, AScatterPassesTheOneBeforeButItsLayerWaitsForBoth) {
   const FaultyDevice faulty(device());
-  // Each layer is 4 MiB, and takes two steps.
+  // Each layer is 4 MiB, and takes two bursts.
   Rig rig = Rig::Make(faulty.device(), stream(), SmallMha(2, 4096), 16,
                       {.staging_bytes = 10 * kMiB, .path = CopyPath::kStaged});
   for (const int held : {0, 1, 2, 3}) {
@@ -191,7 +191,7 @@ TEST_P(Order, AScatterPassesTheOneBeforeButItsLayerWaitsForBoth) {
   }
 }
 
-TEST_P(Order, ALayerWaitsForEveryStepOfAPlanThatMixesPaths) {
+TEST_P(Order, ALayerWaitsForEveryBurstOfAPlanThatMixesPaths) {
   constexpr int64_t kPages = 272;
   constexpr int64_t kPageBytes = 8 * kKiB;
   const FaultyDevice faulty(device());
@@ -281,7 +281,7 @@ TEST(SeededOrder, NoAllowedOrderOfTheStreamsGivesAWrongByte) {
     ASSERT_NO_FATAL_FAILURE(
         RunLoopWithoutHostWaits(SeededDevice(seed), kForcedPaths[seed % 3], SmallMha(), 32 * kKiB));
   }
-  // Here each layer is a group with a wait of its own, and takes several steps.
+  // Here each layer is a group with a wait of its own, and takes several bursts.
   for (int seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(seed);
     ASSERT_NO_FATAL_FAILURE(RunLoopWithoutHostWaits(SeededDevice(seed), kForcedPaths[seed % 3],

@@ -11,8 +11,8 @@
 namespace kvtier::test {
 namespace {
 
+using internal::Burst;
 using internal::Plan;
-using internal::Step;
 
 const int64_t kStageBytes =
     TransferEngineOptions().staging_bytes / (internal::kLoadStages + internal::kBackupStages);
@@ -52,41 +52,41 @@ Plan PlanLoad(const internal::Topology& topology, const Indices& host, const Ind
       Must(internal::Check(request, topology, CopyPath::kAuto, seen));
   Plan plan = internal::MakePlan(topology, request, lists, CopyPath::kAuto, kStageBytes);
   int64_t bytes = 0;
-  for (const Step& step : plan.steps) bytes += step.bytes;
+  for (const Burst& burst : plan.bursts) bytes += burst.bytes;
   EXPECT_EQ(bytes, std::ssize(host) * topology.planes[0].host.page_stride);
   return plan;
 }
 
 std::vector<int> GroupEnds(const Plan& plan) {
   std::vector<int> ends;
-  for (const Step& step : plan.steps) {
-    if (step.completes_layers != 0) ends.push_back(step.completes_layers);
+  for (const Burst& burst : plan.bursts) {
+    if (burst.completes_layers != 0) ends.push_back(burst.completes_layers);
   }
   return ends;
 }
 
-auto AllOn(CopyPath path) { return ::testing::Each(::testing::Field(&Step::path, path)); }
+auto AllOn(CopyPath path) { return ::testing::Each(::testing::Field(&Burst::path, path)); }
 
 TEST(Planner, RunsOnBothSidesGoDirectly) {
   const Plan plan = PlanLoad(GpuTopology(32, 2048), Sequence(0, 512), Sequence(7, 512));
-  EXPECT_THAT(plan.steps, AllOn(CopyPath::kDirect));
+  EXPECT_THAT(plan.bursts, AllOn(CopyPath::kDirect));
   EXPECT_TRUE(plan.strips.empty());
 }
 
 TEST(Planner, OnePageIsOneCopy) {
   for (const int64_t row : {1152, 2048}) {
     const Plan plan = PlanLoad(GpuTopology(32, row), {5}, {9});
-    ASSERT_EQ(plan.steps.size(), 1);
-    EXPECT_EQ(plan.steps[0].copies.size(), 1);
-    EXPECT_TRUE(plan.steps[0].launches.empty());
+    ASSERT_EQ(plan.bursts.size(), 1);
+    EXPECT_EQ(plan.bursts[0].copies.size(), 1);
+    EXPECT_TRUE(plan.bursts[0].launches.empty());
   }
 }
 
 TEST(Planner, HostRunsAreStagedALayerAtATime) {
   const Plan plan = PlanLoad(GpuTopology(32, 2048), Sequence(0, 512), Shuffled(512, 1));
-  EXPECT_THAT(plan.steps, AllOn(CopyPath::kStaged));
-  EXPECT_THAT(plan.steps,
-              ::testing::Each(::testing::Field(&Step::bytes, ::testing::Le(kStageBytes))));
+  EXPECT_THAT(plan.bursts, AllOn(CopyPath::kStaged));
+  EXPECT_THAT(plan.bursts,
+              ::testing::Each(::testing::Field(&Burst::bytes, ::testing::Le(kStageBytes))));
   EXPECT_EQ(GroupEnds(plan).size(), 32);
 }
 
@@ -95,22 +95,22 @@ TEST(Planner, NarrowLayersAreGroupedButTheFirstComesAlone) {
   // Eight layers make rows of 64 KiB.
   EXPECT_THAT(GroupEnds(plan),
               ::testing::ElementsAre(1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80));
-  for (const Step& step : plan.steps) {
-    for (const internal::DmaCopy& copy : step.copies) EXPECT_GE(copy.width, 32 * kKiB);
+  for (const Burst& burst : plan.bursts) {
+    for (const internal::DmaCopy& copy : burst.copies) EXPECT_GE(copy.width, 32 * kKiB);
   }
-  EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
+  EXPECT_EQ(plan.bursts.back().path, CopyPath::kStaged);
 }
 
 TEST(Planner, GroupsStopAtAnEighthOfTheLayersEvenIfTheirRowsCouldBeWider) {
   const Plan plan = PlanLoad(GpuTopology(32, 256), Sequence(0, 4096), Shuffled(4096, 1));
   EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(1, 2, 4, 8, 12, 16, 20, 24, 28, 32));
-  EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
+  EXPECT_EQ(plan.bursts.back().path, CopyPath::kStaged);
 }
 
 TEST(Planner, LayersThatAreLeftOverJoinTheFirstLargeGroups) {
   const Plan plan = PlanLoad(GpuTopology(34, 512), Sequence(0, 1024), Shuffled(1024, 1));
   EXPECT_THAT(GroupEnds(plan), ::testing::ElementsAre(1, 2, 4, 9, 14, 18, 22, 26, 30, 34));
-  EXPECT_EQ(plan.steps.back().path, CopyPath::kStaged);
+  EXPECT_EQ(plan.bursts.back().path, CopyPath::kStaged);
 }
 
 TEST(Planner, TheFirstGroupHasPiecesOfAKibibyte) {
@@ -120,17 +120,17 @@ TEST(Planner, TheFirstGroupHasPiecesOfAKibibyte) {
 }
 
 TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
-  EXPECT_THAT(PlanLoad(GpuTopology(80, 256), Shuffled(1638, 2), Shuffled(1638, 1)).steps,
+  EXPECT_THAT(PlanLoad(GpuTopology(80, 256), Shuffled(1638, 2), Shuffled(1638, 1)).bursts,
               AllOn(CopyPath::kMapped));
 }
 
-// For a plan whose steps are all on one path.
+// For a plan whose bursts are all on one path.
 int64_t CommandsOnTheBusiestStream(const Plan& plan) {
   int64_t copies[2] = {};
   int64_t launches = 0;
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    copies[i % 2] += std::ssize(plan.steps[i].copies);
-    launches += std::ssize(plan.steps[i].launches);
+  for (size_t i = 0; i < plan.bursts.size(); ++i) {
+    copies[i % 2] += std::ssize(plan.bursts[i].copies);
+    launches += std::ssize(plan.bursts[i].launches);
   }
   return std::max({copies[0], copies[1], launches});
 }
@@ -142,7 +142,7 @@ TEST(Planner, AHugeTransferStaysWithinTheDriversQueue) {
 }
 
 TEST(Planner, ScatteredPagesAtTheEndOfEveryLayerDoNotOverfillOneStream) {
-  // Each layer is 8 steps, and the last has most of its copies.
+  // Each layer is 8 bursts, and the last has most of its copies.
   Indices host = Sequence(0, 1358);
   for (int i = 0; i < 42; ++i) host.push_back(2000 + 2 * i * i);
   EXPECT_LE(CommandsOnTheBusiestStream(PlanLoad(GpuTopology(32, 2048), host, Shuffled(1400, 1))),

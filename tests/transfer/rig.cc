@@ -5,9 +5,9 @@
 
 namespace kvtier::test {
 
-Indices Sequence(int64_t first, int64_t count, int64_t step) {
+Indices Sequence(int64_t first, int64_t count, int64_t stride) {
   Indices values(count);
-  for (int64_t i = 0; i < count; ++i) values[i] = first + i * step;
+  for (int64_t i = 0; i < count; ++i) values[i] = first + i * stride;
   return values;
 }
 

@@ -15,8 +15,8 @@ inline constexpr CopyPath kForcedPaths[] = {CopyPath::kDirect, CopyPath::kStaged
 
 using Indices = std::vector<int64_t>;
 
-// `count` numbers from `first`, `step` apart.
-Indices Sequence(int64_t first, int64_t count, int64_t step = 1);
+// `count` numbers from `first`, `stride` apart.
+Indices Sequence(int64_t first, int64_t count, int64_t stride = 1);
 Indices SlotsOf(const Indices& pages, int page_size);
 // bf16, one head.
 KvGeometry SmallMha(int layers = 2, int row_elements = 128, int page_size = 16);

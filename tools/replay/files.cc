@@ -96,7 +96,7 @@ OutputFile::~OutputFile() {
   if (!temporary_path_.empty()) std::remove(temporary_path_.c_str());
 }
 
-void OutputFile::Write(absl::string_view text) {
+void OutputFile::Append(absl::string_view text) {
   std::fwrite(text.data(), 1, text.size(), file_.get());
 }
 

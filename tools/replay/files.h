@@ -56,7 +56,7 @@ class OutputFile {
   ~OutputFile();
 
   // Errors show in Commit.
-  void Write(absl::string_view text);
+  void Append(absl::string_view text);
   absl::Status Commit();
 
  private:

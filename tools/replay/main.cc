@@ -42,8 +42,8 @@ absl::StatusOr<ExitStatus> RunSweep(const Setup& setup) {
   ASSIGN_OR_RETURN(const SweepResult result, Sweep(setup.options, setup.geometry));
   RETURN_IF_ERROR(Print(Report(setup, result)));
   if (plot) {
-    plot->Write(PlotSweep(result, setup.geometry.page_bytes(),
-                          absl::StrCat(result.workload, "; ", DescribeModel(setup))));
+    plot->Append(PlotSweep(result, setup.geometry.page_bytes(),
+                           absl::StrCat(result.workload, "; ", DescribeModel(setup))));
     RETURN_IF_ERROR(plot->Commit());
   }
   return kSuccess;

@@ -16,7 +16,7 @@ using Json = nlohmann::ordered_json;
 constexpr double kGB = 1e9;
 
 // One direction of the link. Rates are in GB/s.
-struct Lane {
+struct LaneFigures {
   const char* name;
   const LaneStats& stats;
   std::optional<double> ceiling;
@@ -31,8 +31,8 @@ struct Lane {
   }
 };
 
-std::array<Lane, 2> Lanes(const ReplayResult& result) {
-  std::array<Lane, 2> lanes = {
+std::array<LaneFigures, 2> FiguresOf(const ReplayResult& result) {
+  std::array<LaneFigures, 2> lanes = {
       {{"load", result.cache.transfers.load}, {"backup", result.cache.transfers.backup}}};
   if (result.ceiling) {
     lanes[0].ceiling = result.ceiling->load / kGB;
@@ -60,7 +60,7 @@ std::string JsonReport(const Setup& setup, const std::string& workload, const Js
   return JsonLine(report) + "\n";
 }
 
-Json LaneJson(const Lane& lane) {
+Json LaneJson(const LaneFigures& lane) {
   return {{"transfers", lane.stats.transfers},
           {"bytes", lane.stats.bytes()},
           {"direct_bytes", lane.stats.direct_bytes},
@@ -102,12 +102,12 @@ std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
       {"failed_fetches", cache.storage.failed_fetches},
       {"verified_pages", result.checks.verified_pages},
       {"mismatched_pages", result.checks.mismatched_pages}};
-  for (const Lane& lane : Lanes(result)) results[lane.name] = LaneJson(lane);
+  for (const LaneFigures& lane : FiguresOf(result)) results[lane.name] = LaneJson(lane);
   return JsonReport(setup, result.workload, results);
 }
 
 std::string LinkTable(const ReplayResult& result) {
-  const std::array<Lane, 2> lanes = Lanes(result);
+  const std::array<LaneFigures, 2> lanes = FiguresOf(result);
   std::string text;
   const auto row = [&](const char* label, const auto& cell) {
     absl::StrAppendFormat(&text, "%-22s%14s%14s\n", label, cell(lanes[0]), cell(lanes[1]));
@@ -115,17 +115,19 @@ std::string LinkTable(const ReplayResult& result) {
   const auto real = [](std::optional<double> value, int digits, const char* unit) {
     return value ? absl::StrFormat("%.*f%s", digits, *value, unit) : "-";
   };
-  row("Transfers", [](const Lane& lane) { return lane.name; });
-  row("  count", [](const Lane& lane) { return FormatCount(lane.stats.transfers); });
-  row("  moved", [](const Lane& lane) { return FormatBytes(lane.stats.bytes()); });
-  row("    direct", [](const Lane& lane) { return FormatBytes(lane.stats.direct_bytes); });
-  row("    staged", [](const Lane& lane) { return FormatBytes(lane.stats.staged_bytes); });
-  row("    mapped", [](const Lane& lane) { return FormatBytes(lane.stats.mapped_bytes); });
-  row("  mean run", [&](const Lane& lane) { return real(lane.stats.mean_run_pages, 1, " pages"); });
-  row("  rate while busy", [&](const Lane& lane) { return real(lane.Rate(), 1, " GB/s"); });
+  row("Transfers", [](const LaneFigures& lane) { return lane.name; });
+  row("  count", [](const LaneFigures& lane) { return FormatCount(lane.stats.transfers); });
+  row("  moved", [](const LaneFigures& lane) { return FormatBytes(lane.stats.bytes()); });
+  row("    direct", [](const LaneFigures& lane) { return FormatBytes(lane.stats.direct_bytes); });
+  row("    staged", [](const LaneFigures& lane) { return FormatBytes(lane.stats.staged_bytes); });
+  row("    mapped", [](const LaneFigures& lane) { return FormatBytes(lane.stats.mapped_bytes); });
+  row("  mean run",
+      [&](const LaneFigures& lane) { return real(lane.stats.mean_run_pages, 1, " pages"); });
+  row("  rate while busy", [&](const LaneFigures& lane) { return real(lane.Rate(), 1, " GB/s"); });
   if (result.ceiling) {
-    row("  plain pinned copy", [&](const Lane& lane) { return real(lane.ceiling, 1, " GB/s"); });
-    row("  ratio", [&](const Lane& lane) { return real(lane.OfCeiling(), 2, ""); });
+    row("  plain pinned copy",
+        [&](const LaneFigures& lane) { return real(lane.ceiling, 1, " GB/s"); });
+    row("  ratio", [&](const LaneFigures& lane) { return real(lane.OfCeiling(), 2, ""); });
   }
   return text;
 }

@@ -23,10 +23,10 @@ absl::StatusOr<std::unique_ptr<Timeline>> Timeline::Create(const std::string& pa
   ASSIGN_OR_RETURN(timeline->file_, OutputFile::Create(path));
   ASSIGN_OR_RETURN(timeline->origin_, device.Record(stream));
   RETURN_IF_ERROR(timeline->origin_.Await());
-  timeline->file_->Write("{\"traceEvents\": [\n" + NameEvent("process_name", 1, title));
+  timeline->file_->Append("{\"traceEvents\": [\n" + NameEvent("process_name", 1, title));
   for (int track : {kCompute, kLoads, kBackups}) {
-    timeline->file_->Write(",\n" +
-                           NameEvent("thread_name", track + 1, timeline->tracks_[track].name));
+    timeline->file_->Append(",\n" +
+                            NameEvent("thread_name", track + 1, timeline->tracks_[track].name));
   }
   return timeline;
 }
@@ -56,13 +56,13 @@ absl::Status Timeline::Flush() {
       const Span span = std::move(pending.front());
       pending.pop_front();
       lock.unlock();
-      RETURN_IF_ERROR(Write(track, span));
+      RETURN_IF_ERROR(Emit(track, span));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Timeline::Write(int track, const Span& span) {
+absl::Status Timeline::Emit(int track, const Span& span) {
   ASSIGN_OR_RETURN(const absl::Duration start, span.start.Since(origin_));
   ASSIGN_OR_RETURN(const absl::Duration length, span.end.Since(span.start));
   // CUDA gives times as floats. Late in a run their rounding would make neighbours overlap, and
@@ -70,7 +70,7 @@ absl::Status Timeline::Write(int track, const Span& span) {
   int64_t& until = tracks_[track].written_until_ns;
   const int64_t start_ns = std::max(absl::ToInt64Nanoseconds(start), until);
   until = std::max(absl::ToInt64Nanoseconds(start + length), start_ns);
-  file_->Write(absl::StrFormat(
+  file_->Append(absl::StrFormat(
       ",\n"
       R"({"name": %s, "cat": "%s", "ph": "X", "pid": 1, "tid": %d, "ts": %.3f, "dur": %.3f, )"
       R"("args": {"%s": %d}})",
@@ -81,7 +81,7 @@ absl::Status Timeline::Write(int track, const Span& span) {
 
 absl::Status Timeline::Finish() {
   RETURN_IF_ERROR(Flush());
-  file_->Write("\n]}\n");
+  file_->Append("\n]}\n");
   return file_->Commit();
 }
 

@@ -48,7 +48,7 @@ class Timeline {
 
   Timeline() = default;
   void Add(TrackId track, Span span);
-  absl::Status Write(int track, const Span& span);
+  absl::Status Emit(int track, const Span& span);
 
   std::unique_ptr<OutputFile> file_;
   Event origin_;

@@ -13,9 +13,9 @@ static_assert(std::endian::native == std::endian::little);
 // Elements at even distances in the rows and in the cache.
 struct Stretch {
   std::byte* row;
-  int64_t row_step;
+  int64_t row_stride;
   std::byte* cache;
-  int64_t cache_step;
+  int64_t cache_stride;
   int64_t elements;
   float scale;
 };
@@ -25,14 +25,14 @@ void CopyStretch(const SlotArgs& args, Stretch at) {
   const bool write = args.direction == SlotDirection::kWrite;
   std::byte* to = write ? at.cache : at.row;
   const std::byte* from = write ? at.row : at.cache;
-  const int64_t to_step = write ? at.cache_step : at.row_step;
-  const int64_t from_step = write ? at.row_step : at.cache_step;
-  if (to_step == sizeof(Element) && from_step == sizeof(Element)) {
+  const int64_t to_stride = write ? at.cache_stride : at.row_stride;
+  const int64_t from_stride = write ? at.row_stride : at.cache_stride;
+  if (to_stride == sizeof(Element) && from_stride == sizeof(Element)) {
     std::memmove(to, from, at.elements * sizeof(Element));
     return;
   }
   for (int64_t i = 0; i < at.elements; ++i) {
-    std::memmove(to + i * to_step, from + i * from_step, sizeof(Element));
+    std::memmove(to + i * to_stride, from + i * from_stride, sizeof(Element));
   }
 }
 
@@ -40,8 +40,8 @@ void CopyStretch(const SlotArgs& args, Stretch at) {
 template <typename Element>
 void ConvertStretch(const SlotArgs& args, Stretch at) {
   for (int64_t i = 0; i < at.elements; ++i) {
-    std::byte* in_row = at.row + i * at.row_step;
-    auto& code = reinterpret_cast<uint8_t&>(at.cache[i * at.cache_step]);
+    std::byte* in_row = at.row + i * at.row_stride;
+    auto& code = reinterpret_cast<uint8_t&>(at.cache[i * at.cache_stride]);
     Element element;
     if (args.direction == SlotDirection::kWrite) {
       std::memcpy(&element, in_row, sizeof(element));
@@ -70,13 +70,13 @@ void MoveRow(const SlotArgs& args, const SlotSide& side, int64_t element_stride,
              uint32_t slot) {
   const StretchMover move = ChooseMover(args);
   const int cache_bytes = DTypeBytes(args.cache_dtype);
-  const int64_t row_step = side.row_unit_stride / args.unit_elements;
-  int64_t cache_step = element_stride != 0 ? element_stride : cache_bytes;
+  const int64_t row_stride = side.row_unit_stride / args.unit_elements;
+  int64_t cache_stride = element_stride != 0 ? element_stride : cache_bytes;
   // A stretch is a group, or the whole head if its groups continue each other.
   const uint32_t head_units = side.head_units.value();
   uint32_t stretch_units = side.group_units.value();
-  if (stretch_units * args.unit_elements == 1) cache_step = side.group_stride;
-  if (side.group_stride == cache_step * stretch_units * args.unit_elements) {
+  if (stretch_units * args.unit_elements == 1) cache_stride = side.group_stride;
+  if (side.group_stride == cache_stride * stretch_units * args.unit_elements) {
     stretch_units = head_units;
   }
 
@@ -84,9 +84,9 @@ void MoveRow(const SlotArgs& args, const SlotSide& side, int64_t element_stride,
   for (uint32_t head = 0; head < side.units / head_units; ++head) {
     for (uint32_t unit = 0; unit < head_units; unit += stretch_units) {
       move(args, {.row = side.InRows(token, head, unit),
-                  .row_step = row_step,
+                  .row_stride = row_stride,
                   .cache = side.InCache(head, unit, args.unit_elements * cache_bytes) + slot_offset,
-                  .cache_step = cache_step,
+                  .cache_stride = cache_stride,
                   .elements = int64_t{stretch_units} * args.unit_elements,
                   .scale = side.Scale(head)});
     }

@@ -145,17 +145,17 @@ __device__ __forceinline__ void StoreTile(Unit unit, std::byte* address, int64_t
   }
 
   __syncwarp();
-  const uint32_t lane = threadIdx.x % kWarp;
-  const uint32_t first = threadIdx.x - lane;
+  const uint32_t in_warp = threadIdx.x % kWarp;
+  const uint32_t first = threadIdx.x - in_warp;
   std::byte* targets[kElements];
 #pragma unroll
   for (int i = 0; i < kElements; ++i) {
-    targets[i] = addresses[first + lane / kElements + i * (kWarp / kElements)];
-    elements[i] = reinterpret_cast<const Element*>(units + first)[lane + i * kWarp];
+    targets[i] = addresses[first + in_warp / kElements + i * (kWarp / kElements)];
+    elements[i] = reinterpret_cast<const Element*>(units + first)[in_warp + i * kWarp];
   }
 #pragma unroll
   for (int i = 0; i < kElements; ++i) {
-    StoreIf(targets[i] != nullptr, targets[i] + lane % kElements * element_stride, elements[i]);
+    StoreIf(targets[i] != nullptr, targets[i] + in_warp % kElements * element_stride, elements[i]);
   }
 }
 

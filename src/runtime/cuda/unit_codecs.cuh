@@ -89,7 +89,7 @@ struct VectorFp8Codec {
     return value;
   }
 
-  // Gives the fp8 codes that correctly rounded quotients would. These are the steps of the GPU's
+  // Gives the fp8 codes that correctly rounded quotients would. This is the arithmetic of the GPU's
   // own division, but with one reciprocal for all values and with no branch.
   static __device__ __forceinline__ void Divide(float (&values)[8], float scale) {
     // Both sides are multiplied by a power of two that makes the divisor positive and moderate. A
