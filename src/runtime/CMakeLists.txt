@@ -1,6 +1,6 @@
 target_sources(kvtier PRIVATE
-  cache_kernels.cc
   device.cc
+  index_fault.cc
   page_allocator.cc
   pool.cc
   cpu/cpu_backend.cc

@@ -154,8 +154,4 @@ KVTIER_HOST_DEVICE bool FindPair(const PageCopyArgs& args, int32_t i, PagePair& 
   return source != destination;
 }
 
-// For a record that may be taken while kernels run. TakeFault returns it and clears it.
-void ReportFromHost(const IndexFault& fault, IndexFault* record);
-IndexFault TakeFault(IndexFault* record);
-
 }  // namespace kvtier::internal

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 
 #include "runtime/host_device.h"
 
@@ -15,15 +14,17 @@ struct alignas(16) IndexFault {
   int32_t list = 0;  // which of the call's lists, from 1; 0 while there is no fault
 };
 
+// For a record that may be taken while kernels run. TakeFault returns it and clears it.
+void ReportFromHost(const IndexFault& fault, IndexFault* record);
+IndexFault TakeFault(IndexFault* record);
+
 KVTIER_HOST_DEVICE void Report(const IndexFault& fault, IndexFault* to) {
 #ifdef __CUDA_ARCH__
   *reinterpret_cast<int4*>(to) =
       make_int4(static_cast<int>(fault.value), static_cast<int>(fault.value >> 32), fault.position,
                 fault.list);
 #else
-  static std::mutex mutex;  // kernels on different streams may share a record
-  const std::lock_guard lock(mutex);
-  *to = fault;
+  ReportFromHost(fault, to);
 #endif
 }
 

@@ -1,4 +1,4 @@
-#include "runtime/cache_kernels.h"
+#include "runtime/index_fault.h"
 
 #include <atomic>
 #include <mutex>
