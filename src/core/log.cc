@@ -1,12 +1,14 @@
 #include "core/log.h"
 
+#include <spdlog/details/null_mutex.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/base_sink.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <memory>
-#include <mutex>
 #include <utility>
+
+#include "core/mutex.h"
 
 namespace kvtier {
 namespace {
@@ -16,23 +18,25 @@ spdlog::level::level_enum ToSpdlog(LogLevel level) {
   return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
 }
 
-class ReplaceableSink : public spdlog::sinks::base_sink<std::mutex> {
+class ReplaceableSink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
   void Replace(LogSink sink) {
-    std::lock_guard lock(mutex_);
+    const internal::MutexLock lock(sink_mutex_);
     std::swap(sink_, sink);
   }
 
  private:
   void sink_it_(const spdlog::details::log_msg& message) override {
+    const internal::MutexLock lock(sink_mutex_);
     if (!sink_) return fallback_.log(message);
     sink_(static_cast<LogLevel>(message.level - spdlog::level::debug),
           {message.payload.data(), message.payload.size()});
   }
   void flush_() override {}
 
-  LogSink sink_;
-  spdlog::sinks::stderr_sink_st fallback_;
+  internal::Mutex sink_mutex_;
+  LogSink sink_ ABSL_GUARDED_BY(sink_mutex_);
+  spdlog::sinks::stderr_sink_st fallback_ ABSL_GUARDED_BY(sink_mutex_);
 };
 
 struct Logging {

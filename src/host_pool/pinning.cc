@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
-#include <mutex>
 #include <numeric>
 #include <utility>
 
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
@@ -24,10 +24,11 @@ struct Registry {
     AddressRange range;
     int users = 0;
   };
-
-  std::recursive_mutex mutex;
   // A CUDA registration serves every GPU, so the key tells only GPUs and the CPU apart.
-  std::map<std::pair<const Backend*, const std::byte*>, Entry> entries;
+  using Entries = std::map<std::pair<const Backend*, const std::byte*>, Entry>;
+
+  Mutex mutex;
+  Entries entries ABSL_GUARDED_BY(mutex);
 };
 
 Registry& GetRegistry() {
@@ -39,8 +40,10 @@ auto KeyOf(const Backend& backend, const std::byte* begin) {
   return std::pair(backend.info().cuda_ordinal >= 0 ? nullptr : &backend, begin);
 }
 
-std::optional<AddressRange> FindOurs(const Backend& backend, const std::byte* address) {
-  const auto& entries = GetRegistry().entries;
+std::optional<AddressRange> FindOurs(const Registry& registry, const Backend& backend,
+                                     const std::byte* address)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(registry.mutex) {
+  const Registry::Entries& entries = registry.entries;
   const auto key = KeyOf(backend, address);
   const auto after = entries.upper_bound(key);
   if (after == entries.begin()) return std::nullopt;
@@ -49,13 +52,15 @@ std::optional<AddressRange> FindOurs(const Backend& backend, const std::byte* ad
   return entry.range;
 }
 
-std::shared_ptr<void> Share(decltype(Registry::entries)::iterator entry) {
+// Dropping the result takes the lock.
+std::shared_ptr<void> Share(Registry& registry, Registry::Entries::iterator entry)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(registry.mutex) {
   ++entry->second.users;
-  return {&entry->second, [entry](void*) {
-            std::lock_guard lock(GetRegistry().mutex);
+  return {&entry->second, [&registry, entry](void*) {
+            const MutexLock lock(registry.mutex);
             if (--entry->second.users > 0) return;
             entry->second.backend->Unregister(entry->second.range);
-            GetRegistry().entries.erase(entry);
+            registry.entries.erase(entry);
           }};
 }
 
@@ -117,18 +122,18 @@ absl::StatusOr<AddressRange> RegisterPiece(Backend& backend, AddressRange rest, 
 absl::StatusOr<Pinning> Pin(Backend& backend, std::vector<AddressRange> ranges, int64_t page_stride,
                             int64_t max_piece_bytes) {
   Registry& registry = GetRegistry();
-  std::lock_guard lock(registry.mutex);
-  Pinning pinning;
+  Pinning pinning;  // before the lock, which its registrations take when a failure drops them
+  const MutexLock lock(registry.mutex);
   for (AddressRange rest : Merged(std::move(ranges))) {
     while (rest.begin < rest.end) {
-      std::optional<AddressRange> piece = FindOurs(backend, rest.begin);
+      std::optional<AddressRange> piece = FindOurs(registry, backend, rest.begin);
       if (!piece) piece = backend.FindRegistration(rest.begin);
       if (!piece) {
         KVTIER_ASSIGN_OR_RETURN(piece, RegisterPiece(backend, rest, page_stride, max_piece_bytes));
         registry.entries[KeyOf(backend, piece->begin)] = {backend.shared_from_this(), *piece};
       }
       const auto ours = registry.entries.find(KeyOf(backend, piece->begin));
-      if (ours != registry.entries.end()) pinning.registrations.push_back(Share(ours));
+      if (ours != registry.entries.end()) pinning.registrations.push_back(Share(registry, ours));
       if (!backend.KernelsReach(rest.begin)) {
         return InvalidArgument("the host memory is pinned, but not mapped for ",
                                backend.info().name);

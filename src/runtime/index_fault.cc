@@ -1,23 +1,24 @@
 #include "runtime/index_fault.h"
 
 #include <atomic>
-#include <mutex>
+
+#include "core/mutex.h"
 
 namespace kvtier::internal {
 namespace {
 
 // Stands in for a GPU's 16-byte store.
-constinit std::mutex record_mutex;
+constinit Mutex record_mutex;
 
 }  // namespace
 
 void ReportFromHost(const IndexFault& fault, IndexFault* record) {
-  std::lock_guard lock(record_mutex);
+  const MutexLock lock(record_mutex);
   *record = fault;
 }
 
 IndexFault TakeFault(IndexFault* record) {
-  std::lock_guard lock(record_mutex);
+  const MutexLock lock(record_mutex);
   IndexFault fault;
   // A GPU may write between these reads. It then sets `list` again, and they are repeated.
   while (const int32_t list = std::atomic_ref(record->list).exchange(0)) {

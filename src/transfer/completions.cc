@@ -6,13 +6,12 @@
 #include <array>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
 #include <system_error>
 #include <utility>
 
 #include "core/access.h"
 #include "core/log.h"
+#include "core/mutex.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
@@ -32,8 +31,8 @@ struct Completions::Shared {
 
   // Taking the lock keeps the change from slipping between a sleeper's check and its sleep.
   void Announce() {
-    std::lock_guard lock(mutex);
-    changed.notify_all();
+    const MutexLock lock(mutex);
+    changed.NotifyAll();
   }
 
   void ReportEnded(Line& line) {
@@ -56,15 +55,21 @@ struct Completions::Shared {
     }
   }
 
+  // False once there is none, and the engine is stopping.
+  bool AwaitWork() {
+    const MutexLock lock(mutex);
+    changed.Await(mutex, [this] {
+      mutex.AssertHeld();
+      return stopping || !idle();
+    });
+    return !idle();
+  }
+
   // It polls because a blocking wait on one direction would delay the other's reports.
   void Run() {
     constexpr auto kPollInterval = std::chrono::microseconds(100);
     pthread_setname_np(pthread_self(), "kvtier-complete");
-    while (true) {
-      if (std::unique_lock lock(mutex); idle()) {
-        changed.wait(lock, [this] { return stopping || !idle(); });
-        if (idle()) return;
-      }
+    while (AwaitWork()) {
       std::this_thread::sleep_for(kPollInterval);
       for (Line& line : lines) ReportEnded(line);
     }
@@ -73,9 +78,9 @@ struct Completions::Shared {
   Observer observer;
   std::shared_ptr<std::byte> faults;  // pinned: IndexFault[direction][kMaxPending]
   std::array<Line, 2> lines;
-  std::mutex mutex;
-  std::condition_variable changed;
-  bool stopping = false;
+  Mutex mutex;
+  Condition changed;
+  bool stopping ABSL_GUARDED_BY(mutex) = false;
 };
 
 absl::StatusOr<std::unique_ptr<Completions>> Completions::Start(Backend& backend,
@@ -94,10 +99,10 @@ absl::StatusOr<std::unique_ptr<Completions>> Completions::Start(Backend& backend
 
 Completions::~Completions() {
   {
-    std::lock_guard lock(shared_->mutex);
+    const MutexLock lock(shared_->mutex);
     shared_->stopping = true;
   }
-  shared_->changed.notify_all();
+  shared_->changed.NotifyAll();
   if (thread_.get_id() == std::this_thread::get_id()) {
     thread_.detach();
   } else {
@@ -112,8 +117,8 @@ LaneCounters& Completions::counters(Direction direction) {
 IndexFault* Completions::WaitForRoom(Direction direction) {
   const Shared::Line& line = shared_->line(direction);
   if (line.backlog() == kMaxPending) {
-    std::unique_lock lock(shared_->mutex);
-    shared_->changed.wait(lock, [&] { return line.backlog() < kMaxPending; });
+    const MutexLock lock(shared_->mutex);
+    shared_->changed.Await(shared_->mutex, [&] { return line.backlog() < kMaxPending; });
   }
   IndexFault* fault = reinterpret_cast<IndexFault*>(shared_->faults.get()) +
                       static_cast<int>(direction) * kMaxPending + line.watched % kMaxPending;

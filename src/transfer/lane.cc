@@ -73,6 +73,7 @@ Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
       max_blocks_(options.max_kernel_blocks),
       streams_(std::move(streams)),
       ring_(std::move(ring)),
+      table_bytes_(tables.bytes()),
       tables_(std::move(tables)) {}
 
 absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
@@ -86,7 +87,7 @@ absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
                              backend_.info().name);
     }
   }
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   KVTIER_ASSIGN_OR_RETURN(const CheckedLists lists, Check(request, topology_, path_, seen_));
   if (lists.tokens == 0) return Transfer();
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/mutex.h"
 #include "staging/staging_ring.h"
 #include "staging/table_ring.h"
 #include "transfer/burst_queuer.h"
@@ -25,7 +25,7 @@ class Lane {
   absl::StatusOr<Transfer> Submit(const Request& request, Stream stream);
 
   int64_t staging_bytes() const { return ring_.stage_bytes() * ring_.size(); }
-  int64_t device_bytes() const { return staging_bytes() + tables_.bytes(); }
+  int64_t device_bytes() const { return staging_bytes() + table_bytes_; }
 
  private:
   // A transfer while its batches are being queued.
@@ -41,10 +41,12 @@ class Lane {
        const TransferEngineOptions& options, LaneStreams streams, StagingRing ring,
        TableRing tables);
 
-  absl::Status QueueBatches(const Request& request, const CheckedLists& lists, Progress& progress);
-  absl::Status QueueBatch(const Request& request, const CheckedLists& lists, Progress& progress);
+  absl::Status QueueBatches(const Request& request, const CheckedLists& lists, Progress& progress)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status QueueBatch(const Request& request, const CheckedLists& lists, Progress& progress)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status UploadTables(const Plan& plan, const CheckedLists& lists, Stream stream,
-                            LaunchContext& context);
+                            LaunchContext& context) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Backend& backend_;
   const Topology& topology_;
@@ -53,12 +55,13 @@ class Lane {
   const int max_blocks_;
   const LaneStreams streams_;
   const StagingRing ring_;
+  const int64_t table_bytes_;
 
-  std::mutex mutex_;
-  TableRing tables_;
-  std::vector<uint64_t> seen_;
-  int last_link_ = 0;
-  EventPtr last_end_;
+  Mutex mutex_;
+  TableRing tables_ ABSL_GUARDED_BY(mutex_);
+  std::vector<uint64_t> seen_ ABSL_GUARDED_BY(mutex_);
+  int last_link_ ABSL_GUARDED_BY(mutex_) = 0;
+  EventPtr last_end_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::internal

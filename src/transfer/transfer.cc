@@ -11,7 +11,7 @@ namespace kvtier {
 namespace internal {
 
 void LaneCounters::AddQueued(const LaneStats& moved, double host_pages, int64_t host_runs) {
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++stats_.transfers;
   stats_.direct_bytes += moved.direct_bytes;
   stats_.staged_bytes += moved.staged_bytes;
@@ -22,31 +22,31 @@ void LaneCounters::AddQueued(const LaneStats& moved, double host_pages, int64_t 
 }
 
 void LaneCounters::AddEnded(bool ok, absl::Duration busy_time) {
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stats_.failed_transfers += ok ? 0 : 1;
   stats_.busy_time += busy_time;
 }
 
 LaneStats LaneCounters::Read() const {
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return stats_;
 }
 
 std::optional<absl::Status> TransferState::Poll() {
-  if (std::lock_guard lock(mutex_); status_) return Unshared(*status_);
+  if (const MutexLock lock(mutex_); status_) return Unshared(*status_);
   const absl::StatusOr<bool> reached = queued_.end->Reached();
   if (reached.ok() && !*reached) return std::nullopt;
   return Settle(reached.status());
 }
 
 absl::Status TransferState::Await(absl::Duration timeout) {
-  if (std::lock_guard lock(mutex_); status_) return Unshared(*status_);
+  if (const MutexLock lock(mutex_); status_) return Unshared(*status_);
   absl::Status status = queued_.end->Await(timeout);
   return absl::IsDeadlineExceeded(status) ? status : Settle(status);
 }
 
 absl::Status TransferState::Settle(const absl::Status& device_status) {
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (status_) return Unshared(*status_);
   status_ = Unshared(device_status);
   absl::Duration busy_time;
@@ -65,18 +65,25 @@ absl::Status TransferState::Settle(const absl::Status& device_status) {
 }
 
 void TransferState::OnEnd(Callback callback) {
-  std::unique_lock lock(mutex_);
-  if (!callbacks_ran_) return callbacks_.push_back(std::move(callback));
-  lock.unlock();
-  callback(Unshared(*status_));
+  absl::Status status;
+  {
+    const MutexLock lock(mutex_);
+    if (!callbacks_ran_) return callbacks_.push_back(std::move(callback));
+    status = Unshared(*status_);
+  }
+  callback(status);
 }
 
 void TransferState::RunCallbacks() {
-  std::unique_lock lock(mutex_);
-  callbacks_ran_ = true;
-  const std::vector<Callback> callbacks = std::exchange(callbacks_, {});
-  lock.unlock();
-  for (const Callback& callback : callbacks) callback(Unshared(*status_));
+  std::vector<Callback> callbacks;
+  absl::Status status;
+  {
+    const MutexLock lock(mutex_);
+    callbacks_ran_ = true;
+    callbacks.swap(callbacks_);
+    status = Unshared(*status_);
+  }
+  for (const Callback& callback : callbacks) callback(Unshared(status));
 }
 
 }  // namespace internal

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "core/mutex.h"
 #include "kvtier/transfer_engine.h"
 #include "runtime/backend.h"
 
@@ -21,10 +21,10 @@ class LaneCounters {
   LaneStats Read() const;
 
  private:
-  mutable std::mutex mutex_;
-  LaneStats stats_;
-  double host_pages_ = 0;
-  int64_t host_runs_ = 0;
+  mutable Mutex mutex_;
+  LaneStats stats_ ABSL_GUARDED_BY(mutex_);
+  double host_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t host_runs_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // What a lane knows of a transfer once all of it is queued.
@@ -74,10 +74,10 @@ class TransferState {
   absl::Status Settle(const absl::Status& device_status);
 
   const QueuedTransfer queued_;
-  std::mutex mutex_;
-  std::optional<absl::Status> status_;
-  std::vector<Callback> callbacks_;
-  bool callbacks_ran_ = false;
+  Mutex mutex_;
+  std::optional<absl::Status> status_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Callback> callbacks_ ABSL_GUARDED_BY(mutex_);
+  bool callbacks_ran_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvtier::internal

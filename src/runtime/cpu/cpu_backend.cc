@@ -39,9 +39,9 @@ class CpuEvent final : public EventState {
 }  // namespace
 
 std::shared_ptr<Backend> CpuBackend::Shared() {
-  static std::mutex mutex;
+  static Mutex mutex;
   static std::weak_ptr<Backend> shared;
-  std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   std::shared_ptr<Backend> backend = shared.lock();
   if (!backend) shared = backend = std::make_shared<CpuBackend>();
   return backend;
@@ -69,7 +69,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> CpuBackend::Allocate(MemoryKind kind,
 }
 
 absl::Status CpuBackend::Register(AddressRange range) {
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto next = registrations_.upper_bound(range.begin);
   if (next != registrations_.end() && next->second.begin < range.end) {
     return absl::AlreadyExistsError("part of the host memory is registered already");
@@ -80,12 +80,12 @@ absl::Status CpuBackend::Register(AddressRange range) {
 
 void CpuBackend::Unregister(AddressRange range) {
   Synchronize().IgnoreError();
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   registrations_.erase(range.end);
 }
 
 std::optional<AddressRange> CpuBackend::FindRegistration(const std::byte* address) {
-  std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto next = registrations_.upper_bound(address);
   if (next == registrations_.end() || next->second.begin > address) return std::nullopt;
   return next->second;

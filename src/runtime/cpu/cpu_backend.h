@@ -3,9 +3,9 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 
+#include "core/mutex.h"
 #include "runtime/backend.h"
 #include "runtime/cpu/scheduler.h"
 
@@ -52,8 +52,8 @@ class CpuBackend final : public Backend {
   absl::Status CheckCopySide(const std::byte* first, int64_t pitch, const StridedCopy& copy);
 
   const DeviceInfo info_{.name = "cpu", .description = "CPU"};
-  std::mutex mutex_;
-  std::map<const std::byte*, AddressRange> registrations_;  // by their end
+  Mutex mutex_;
+  std::map<const std::byte*, AddressRange> registrations_ ABSL_GUARDED_BY(mutex_);  // by their end
   Scheduler scheduler_;
 };
 

@@ -30,10 +30,10 @@ Scheduler::~Scheduler() {
   SynchronizeAll().IgnoreError();
   for (auto& [id, queue] : queues_) {
     {
-      Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       queue.closed = true;
     }
-    queue.wake.notify_one();
+    queue.wake.NotifyOne();
     if (queue.thread.joinable()) queue.thread.join();
   }
 }
@@ -41,7 +41,7 @@ Scheduler::~Scheduler() {
 absl::StatusOr<Stream> Scheduler::Open() {
   // Closed queues leave the map under the lock, and their threads are joined outside it.
   std::vector<decltype(queues_)::node_type> finished;
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   KVTIER_RETURN_IF_ERROR(Unshared(error_));
   const uint64_t id = NewStreamId();
   KVTIER_RETURN_IF_ERROR(AddQueue(id).status());
@@ -50,18 +50,19 @@ absl::StatusOr<Stream> Scheduler::Open() {
     const Queue& queue = entry->second;
     if (queue.closed && queue.ended == queue.queued) finished.push_back(queues_.extract(entry));
   }
-  lock.unlock();
-  for (auto& node : finished) {
-    if (node.mapped().thread.joinable()) node.mapped().thread.join();
-  }
+  Unlocked(mutex_, [&] {
+    for (auto& node : finished) {
+      if (node.mapped().thread.joinable()) node.mapped().thread.join();
+    }
+  });
   return Stream(reinterpret_cast<void*>(id));
 }
 
 void Scheduler::Close(Stream stream) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   Queue& queue = queues_.at(IdOf(stream));
   queue.closed = true;
-  queue.wake.notify_one();
+  queue.wake.NotifyOne();
 }
 
 absl::Status Scheduler::Enqueue(Stream stream, std::function<void()> work) {
@@ -79,18 +80,17 @@ absl::Status Scheduler::Wait(Stream stream, MarkPtr mark, Clock::time_point dead
 }
 
 void Scheduler::Reach(Mark& mark) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   mark.reached = true;
   WakeWaiters();
 }
 
 absl::StatusOr<bool> Scheduler::Reached(const Mark& mark) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   // Most polls leave a burst of queueing alone, so that it piles up and can be reordered.
   constexpr auto kQuiet = std::chrono::microseconds(500);
   if (random_ && !mark.reached && (Clock::now() - last_push_ > kQuiet || ++polls_ % 16 == 0)) {
-    for (auto tasks = (*random_)() % 64; tasks > 0 && !mark.reached && RunRandomTask(lock);)
-      --tasks;
+    for (auto tasks = (*random_)() % 64; tasks > 0 && !mark.reached && RunRandomTask();) --tasks;
   }
   if (error_.ok()) return mark.reached;
   if (running_ > 0) return false;
@@ -98,33 +98,32 @@ absl::StatusOr<bool> Scheduler::Reached(const Mark& mark) {
 }
 
 absl::Status Scheduler::Synchronize(const Mark& mark) {
-  Lock lock(mutex_);
-  return RunUntil([&] { return mark.reached; }, lock);
+  const MutexLock lock(mutex_);
+  return RunUntil([&] { return mark.reached; });
 }
 
 absl::Status Scheduler::SynchronizeAll() {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::pair<uint64_t, uint64_t>> goals;
   for (const auto& [id, queue] : queues_) goals.emplace_back(id, queue.queued);
-  return RunUntil(
-      [&] {
-        return std::all_of(goals.begin(), goals.end(), [&](const auto& goal) {
-          const auto entry = queues_.find(goal.first);
-          return entry == queues_.end() || entry->second.ended >= goal.second;
-        });
-      },
-      lock);
+  return RunUntil([&] {
+    return std::all_of(goals.begin(), goals.end(), [&](const auto& goal) {
+      mutex_.AssertHeld();
+      const auto entry = queues_.find(goal.first);
+      return entry == queues_.end() || entry->second.ended >= goal.second;
+    });
+  });
 }
 
 void Scheduler::Fail(absl::Status error) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   error_ = std::move(error);
   for (auto& [id, queue] : queues_) {
     queue.ended += queue.tasks.size();
     queue.tasks.clear();
-    queue.wake.notify_one();
+    queue.wake.NotifyOne();
   }
-  progress_.notify_all();
+  progress_.NotifyAll();
 }
 
 absl::StatusOr<Scheduler::Queue*> Scheduler::AddQueue(uint64_t id) {
@@ -143,7 +142,7 @@ absl::StatusOr<Scheduler::Queue*> Scheduler::AddQueue(uint64_t id) {
 }
 
 absl::Status Scheduler::Push(Stream stream, Task task) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   KVTIER_RETURN_IF_ERROR(Unshared(error_));
   const uint64_t id = IdOf(stream);
   if (id == 0 && !queues_.contains(id)) KVTIER_RETURN_IF_ERROR(AddQueue(id).status());
@@ -156,7 +155,7 @@ absl::Status Scheduler::Push(Stream stream, Task task) {
   if (task.signalled) *task.signalled = {.stream_id = id, .sequence = queue.queued};
   queue.tasks.push_back(std::move(task));
   if (random_) last_push_ = Clock::now();
-  if (queue.tasks.size() == 1) queue.wake.notify_one();
+  if (queue.tasks.size() == 1) queue.wake.NotifyOne();
   return absl::OkStatus();
 }
 
@@ -166,15 +165,13 @@ bool Scheduler::CanRun(const Queue& queue) {
   return !task.awaited || task.awaited->reached || Clock::now() >= task.deadline;
 }
 
-void Scheduler::RunFront(Queue& queue, Lock& lock) {
+void Scheduler::RunFront(Queue& queue) {
   Task task = std::move(queue.tasks.front());
   queue.tasks.pop_front();
   if (task.work) {
     queue.running = true;
     ++running_;
-    lock.unlock();
-    std::exchange(task.work, nullptr)();
-    lock.lock();
+    Unlocked(mutex_, [&] { std::exchange(task.work, nullptr)(); });
     --running_;
     queue.running = false;
   }
@@ -191,47 +188,57 @@ void Scheduler::WakeWaiters() {
   for (auto& [id, queue] : queues_) {
     if (!queue.tasks.empty() && queue.tasks.front().awaited &&
         queue.tasks.front().awaited->reached) {
-      queue.wake.notify_one();
+      queue.wake.NotifyOne();
     }
   }
   if (random_ || !error_.ok() ||
       std::ranges::any_of(goals_, [](const auto* done) { return (*done)(); })) {
-    progress_.notify_all();
+    progress_.NotifyAll();
   }
 }
 
 void Scheduler::Serve(Queue& queue) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!queue.closed || !queue.tasks.empty()) {
     if (CanRun(queue)) {
-      RunFront(queue, lock);
-    } else if (queue.tasks.empty() || queue.tasks.front().deadline == Clock::time_point::max()) {
-      queue.wake.wait(lock);
+      RunFront(queue);
+    } else if (queue.tasks.empty()) {
+      queue.wake.Await(mutex_, [&] { return queue.closed || !queue.tasks.empty(); });
     } else {
-      const Clock::time_point deadline = queue.tasks.front().deadline;
-      queue.wake.wait_until(lock, deadline);
+      queue.wake.Await(
+          mutex_, [&] { return queue.tasks.empty() || CanRun(queue); },
+          absl::FromChrono(queue.tasks.front().deadline - Clock::now()));
     }
   }
 }
 
-bool Scheduler::RunRandomTask(Lock& lock) {
+bool Scheduler::RunRandomTask() {
   Queue* chosen = nullptr;
   for (auto& [id, queue] : queues_) {
     if (!CanRun(queue)) continue;
     if ((*random_)() % 16 == 0) queue.priority = (*random_)();
     if (chosen == nullptr || queue.priority > chosen->priority) chosen = &queue;
   }
-  if (chosen != nullptr) RunFront(*chosen, lock);
+  if (chosen != nullptr) RunFront(*chosen);
   return chosen != nullptr;
 }
 
-absl::Status Scheduler::RunUntil(const std::function<bool()>& done, Lock& lock) {
+absl::Status Scheduler::RunUntil(const std::function<bool()>& done) {
   goals_.push_back(&done);
-  while (error_.ok() ? !done() : running_ > 0) {
+  const auto has_ended = [&] {
+    mutex_.AssertHeld();
+    return error_.ok() ? done() : running_ == 0;
+  };
+  const auto can_go_on = [&] {
+    mutex_.AssertHeld();
+    return has_ended() ||
+           std::ranges::any_of(queues_, [](const auto& entry) { return CanRun(entry.second); });
+  };
+  while (!has_ended()) {
     if (!random_) {
-      progress_.wait(lock);
-    } else if (!RunRandomTask(lock)) {
-      progress_.wait_for(lock, std::chrono::milliseconds(1));  // a held stream may time out
+      progress_.Await(mutex_, has_ended);
+    } else if (!RunRandomTask()) {
+      progress_.Await(mutex_, can_go_on, absl::Milliseconds(1));  // a held stream may time out
     }
   }
   std::erase(goals_, &done);

@@ -1,19 +1,18 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <random>
 #include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/mutex.h"
 #include "kvtier/device.h"
 
 namespace kvtier::internal {
@@ -67,6 +66,7 @@ class Scheduler {
     MarkPtr signalled;
   };
 
+  // Guarded by `mutex_`, except for joining `thread`.
   struct Queue {
     std::deque<Task> tasks;
     uint64_t queued = 0;
@@ -74,31 +74,32 @@ class Scheduler {
     uint64_t priority = 0;
     bool running = false;
     bool closed = false;
-    std::condition_variable wake;
+    Condition wake;
     std::thread thread;
   };
 
-  using Lock = std::unique_lock<std::mutex>;
-
-  absl::StatusOr<Queue*> AddQueue(uint64_t id);
+  absl::StatusOr<Queue*> AddQueue(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Push(Stream stream, Task task);
   static bool CanRun(const Queue& queue);
-  void RunFront(Queue& queue, Lock& lock);
-  void WakeWaiters();
+  // Lets go of the lock while the task's work runs.
+  void RunFront(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeWaiters() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Serve(Queue& queue);
-  bool RunRandomTask(Lock& lock);
-  absl::Status RunUntil(const std::function<bool()>& done, Lock& lock);
+  bool RunRandomTask() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status RunUntil(const std::function<bool()>& done) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  std::condition_variable progress_;
-  std::vector<const std::function<bool()>*> goals_;  // of those who wait on `progress_`
-  std::map<uint64_t, Queue> queues_;  // by the stream's handle; 0 is the default stream
-  int running_ = 0;
-  absl::Status error_;
+  Mutex mutex_;
+  Condition progress_;
+  // Of those who wait on `progress_`.
+  std::vector<const std::function<bool()>*> goals_ ABSL_GUARDED_BY(mutex_);
+  // By the stream's handle; 0 is the default stream.
+  std::map<uint64_t, Queue> queues_ ABSL_GUARDED_BY(mutex_);
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
 
-  std::optional<std::mt19937_64> random_;
-  Clock::time_point last_push_;
-  uint64_t polls_ = 0;
+  std::optional<std::mt19937_64> random_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point last_push_ ABSL_GUARDED_BY(mutex_);
+  uint64_t polls_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvtier::internal

@@ -7,12 +7,12 @@
 #include <atomic>
 #include <fstream>
 #include <map>
-#include <mutex>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "core/access.h"
+#include "core/mutex.h"
 #include "core/status.h"
 #include "runtime/cuda/cache_kernels.h"
 #include "runtime/cuda/cuda_context.h"
@@ -29,7 +29,7 @@ class CudaBackend final : public Backend {
 
   CUcontext context() const { return context_; }
   void Recycle(cudaEvent_t event, Timing timing) {
-    std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     SpareEvents(timing).push_back(event);
   }
 
@@ -183,13 +183,13 @@ class CudaBackend final : public Backend {
     return attributes;
   }
 
-  std::vector<cudaEvent_t>& SpareEvents(Timing timing) {
+  std::vector<cudaEvent_t>& SpareEvents(Timing timing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return spare_events_[static_cast<int>(timing)];
   }
 
   absl::StatusOr<cudaEvent_t> TakeEvent(Timing timing) {
     cudaEvent_t event = nullptr;
-    if (std::lock_guard lock(mutex_); !SpareEvents(timing).empty()) {
+    if (const MutexLock lock(mutex_); !SpareEvents(timing).empty()) {
       event = SpareEvents(timing).back();
       SpareEvents(timing).pop_back();
       return event;
@@ -203,10 +203,10 @@ class CudaBackend final : public Backend {
   CUcontext const context_;
   const DeviceInfo info_;
   const bool overlap_slot_kernels_ = CanOverlapSlotKernels();
-  std::mutex mutex_;
+  Mutex mutex_;
   // A wait that is already queued keeps the recording that it saw, so an event can be recorded
   // again as soon as nobody holds it.
-  std::array<std::vector<cudaEvent_t>, 2> spare_events_;
+  std::array<std::vector<cudaEvent_t>, 2> spare_events_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> next_sequence_ = 0;
 };
 
@@ -299,9 +299,9 @@ absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
         "no device cuda:", ordinal, ": ",
         count.ok() ? absl::StrCat("this machine has ", *count) : count.status().ToString()));
   }
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto* backends = new std::map<int, std::shared_ptr<Backend>>;
-  std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   std::shared_ptr<Backend>& backend = (*backends)[ordinal];
   if (backend) return backend;
 
