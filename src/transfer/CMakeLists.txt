@@ -4,9 +4,9 @@ target_sources(kvtier PRIVATE
   dma.cc
   lane.cc
   planner.cc
-  request.cc
   route.cc
   topology.cc
   transfer.cc
-  transfer_engine.cc)
+  transfer_engine.cc
+  transfer_request.cc)
 target_link_libraries(kvtier PRIVATE $<BUILD_INTERFACE:Boost::headers>)

@@ -76,7 +76,7 @@ Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
       table_bytes_(tables.bytes()),
       tables_(std::move(tables)) {}
 
-absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
+absl::StatusOr<Transfer> Lane::Submit(const TransferRequest& request, Stream stream) {
   KVTIER_RETURN_IF_ERROR(backend_.CheckNotCapturing(stream));
   for (const IndexList* list : {&request.device, &request.host}) {
     if (!list->on_device() || list->size() <= 0) continue;
@@ -120,7 +120,7 @@ absl::StatusOr<Transfer> Lane::Submit(const Request& request, Stream stream) {
   return Access::Make<Transfer>(std::move(transfer));
 }
 
-absl::Status Lane::QueueBatches(const Request& request, const CheckedLists& lists,
+absl::Status Lane::QueueBatches(const TransferRequest& request, const CheckedLists& lists,
                                 Progress& progress) {
   const auto [finer, coarser] =
       std::minmax(lists.device.tokens_per_entry, lists.host.tokens_per_entry);
@@ -136,7 +136,7 @@ absl::Status Lane::QueueBatches(const Request& request, const CheckedLists& list
   return absl::OkStatus();
 }
 
-absl::Status Lane::QueueBatch(const Request& request, const CheckedLists& lists,
+absl::Status Lane::QueueBatch(const TransferRequest& request, const CheckedLists& lists,
                               Progress& progress) {
   const Plan plan = MakePlan(topology_, request, lists, path_, ring_.stage_bytes());
   const int link = 1 - last_link_;

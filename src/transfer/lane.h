@@ -9,7 +9,7 @@
 #include "staging/table_ring.h"
 #include "transfer/burst_queuer.h"
 #include "transfer/completions.h"
-#include "transfer/request.h"
+#include "transfer/transfer_request.h"
 
 namespace kvtier::internal {
 
@@ -22,7 +22,7 @@ class Lane {
                                                       const TransferEngineOptions& options);
 
   // Queues all of `request` behind `stream`. On an error, nothing of it is left running.
-  absl::StatusOr<Transfer> Submit(const Request& request, Stream stream);
+  absl::StatusOr<Transfer> Submit(const TransferRequest& request, Stream stream);
 
   int64_t staging_bytes() const { return ring_.stage_bytes() * ring_.size(); }
   int64_t device_bytes() const { return staging_bytes() + table_bytes_; }
@@ -41,10 +41,10 @@ class Lane {
        const TransferEngineOptions& options, LaneStreams streams, StagingRing ring,
        TableRing tables);
 
-  absl::Status QueueBatches(const Request& request, const CheckedLists& lists, Progress& progress)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status QueueBatch(const Request& request, const CheckedLists& lists, Progress& progress)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status QueueBatches(const TransferRequest& request, const CheckedLists& lists,
+                            Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status QueueBatch(const TransferRequest& request, const CheckedLists& lists,
+                          Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status UploadTables(const Plan& plan, const CheckedLists& lists, Stream stream,
                             LaunchContext& context) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

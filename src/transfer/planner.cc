@@ -42,7 +42,7 @@ std::optional<Route> RouteOn(CopyPath candidate, const Topology& topology, Direc
 
 class Planner {
  public:
-  Planner(const Topology& topology, const Request& request, const CheckedLists& lists,
+  Planner(const Topology& topology, const TransferRequest& request, const CheckedLists& lists,
           CopyPath path, int64_t stage_bytes)
       : topology_(topology),
         request_(request),
@@ -130,7 +130,7 @@ class Planner {
   }
 
   const Topology& topology_;
-  const Request& request_;
+  const TransferRequest& request_;
   const CheckedLists& lists_;
   const std::optional<Route> mapped_;
   const std::optional<Route> staged_;
@@ -155,7 +155,7 @@ bool FitsTheDriversQueues(const Plan& plan) {
 
 }  // namespace
 
-Plan MakePlan(const Topology& topology, const Request& request, const CheckedLists& lists,
+Plan MakePlan(const Topology& topology, const TransferRequest& request, const CheckedLists& lists,
               CopyPath path, int64_t stage_bytes) {
   if (path != CopyPath::kAuto || topology.has_copy_engine) {
     Plan plan = Planner(topology, request, lists, path, stage_bytes).Make();

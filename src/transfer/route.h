@@ -6,7 +6,7 @@
 
 #include "absl/types/span.h"
 #include "transfer/plan.h"
-#include "transfer/request.h"
+#include "transfer/transfer_request.h"
 
 namespace kvtier::internal {
 

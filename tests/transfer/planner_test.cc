@@ -45,8 +45,8 @@ Indices Shuffled(int64_t count, uint64_t seed) {
 }
 
 Plan PlanLoad(const internal::Topology& topology, const Indices& host, const Indices& device) {
-  const internal::Request request{Direction::kLoad,     device, host, IndexUnit::kPages,
-                                  {0, topology.layers}, true};
+  const internal::TransferRequest request{Direction::kLoad,     device, host, IndexUnit::kPages,
+                                          {0, topology.layers}, true};
   std::vector<uint64_t> seen;
   const internal::CheckedLists lists =
       Must(internal::Check(request, topology, CopyPath::kAuto, seen));

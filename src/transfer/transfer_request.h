@@ -11,7 +11,7 @@
 namespace kvtier::internal {
 
 // A transfer as the caller states it.
-struct Request {
+struct TransferRequest {
   Direction direction = Direction::kBackup;
   IndexList device;
   IndexList host;
@@ -45,7 +45,7 @@ struct CheckedLists {
 
 // Refuses a request that is wrong, or that `path` cannot serve. `seen` is scratch space that is
 // kept between calls: a bit for each destination, all zero.
-absl::StatusOr<CheckedLists> Check(const Request& request, const Topology& topology, CopyPath path,
-                                   std::vector<uint64_t>& seen);
+absl::StatusOr<CheckedLists> Check(const TransferRequest& request, const Topology& topology,
+                                   CopyPath path, std::vector<uint64_t>& seen);
 
 }  // namespace kvtier::internal

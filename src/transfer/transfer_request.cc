@@ -1,4 +1,4 @@
-#include "transfer/request.h"
+#include "transfer/transfer_request.h"
 
 #include <algorithm>
 #include <limits>
@@ -95,8 +95,8 @@ CheckedList CheckedList::Slice(int64_t first_token, int64_t tokens) const {
   return slice;
 }
 
-absl::StatusOr<CheckedLists> Check(const Request& request, const Topology& topology, CopyPath path,
-                                   std::vector<uint64_t>& seen) {
+absl::StatusOr<CheckedLists> Check(const TransferRequest& request, const Topology& topology,
+                                   CopyPath path, std::vector<uint64_t>& seen) {
   KVTIER_RETURN_IF_ERROR(CheckRange("layers.begin", request.layers.begin, 0, topology.layers - 1));
   KVTIER_RETURN_IF_ERROR(
       CheckRange("layers.end", request.layers.end, request.layers.begin + 1, topology.layers));
