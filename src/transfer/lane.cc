@@ -50,8 +50,8 @@ int64_t& BytesOn(CopyPath path, LaneStats& stats) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, const Topology& topology,
-                                                   Completions& completions, Direction direction,
+absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, Completions& completions,
+                                                   Direction direction,
                                                    const TransferEngineOptions& options) {
   KVTIER_ASSIGN_OR_RETURN(LaneStreams streams, CreateStreams(backend, direction));
   KVTIER_ASSIGN_OR_RETURN(
@@ -59,15 +59,13 @@ absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, const Topol
       StagingRing::Create(backend, direction == Direction::kLoad ? kLoadStages : kBackupStages,
                           options.staging_bytes / (kLoadStages + kBackupStages)));
   KVTIER_ASSIGN_OR_RETURN(TableRing tables, TableRing::Create(backend, kTableBytes));
-  return std::unique_ptr<Lane>(new Lane(backend, topology, completions, options, std::move(streams),
+  return std::unique_ptr<Lane>(new Lane(backend, completions, options, std::move(streams),
                                         std::move(ring), std::move(tables)));
 }
 
-Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
-           const TransferEngineOptions& options, LaneStreams streams, StagingRing ring,
-           TableRing tables)
+Lane::Lane(Backend& backend, Completions& completions, const TransferEngineOptions& options,
+           LaneStreams streams, StagingRing ring, TableRing tables)
     : backend_(backend),
-      topology_(topology),
       completions_(completions),
       path_(options.path),
       max_blocks_(options.max_kernel_blocks),
@@ -76,7 +74,8 @@ Lane::Lane(Backend& backend, const Topology& topology, Completions& completions,
       table_bytes_(tables.bytes()),
       tables_(std::move(tables)) {}
 
-absl::StatusOr<Transfer> Lane::Submit(const TransferRequest& request, Stream stream) {
+absl::StatusOr<Transfer> Lane::Submit(const Topology& topology, const TransferRequest& request,
+                                      Stream stream) {
   KVTIER_RETURN_IF_ERROR(backend_.CheckNotCapturing(stream));
   for (const IndexList* list : {&request.device, &request.host}) {
     if (!list->on_device() || list->size() <= 0) continue;
@@ -88,20 +87,20 @@ absl::StatusOr<Transfer> Lane::Submit(const TransferRequest& request, Stream str
     }
   }
   const MutexLock lock(mutex_);
-  KVTIER_ASSIGN_OR_RETURN(const CheckedLists lists, Check(request, topology_, path_, seen_));
+  KVTIER_ASSIGN_OR_RETURN(const CheckedLists lists, Check(request, topology, path_, seen_));
   if (lists.tokens == 0) return Transfer();
 
   Progress progress;
   KVTIER_ASSIGN_OR_RETURN(progress.ready, backend_.Record(stream, Timing::kUntimed));
   progress.fault = completions_.WaitForRoom(request.direction);
-  if (absl::Status status = QueueBatches(request, lists, progress); !status.ok()) {
+  if (absl::Status status = QueueBatches(topology, request, lists, progress); !status.ok()) {
     // There may be no event to hand to the caller, so the work that was queued ends here.
     for (const Stream own : streams_.link) backend_.Synchronize(own).IgnoreError();
     for (const Stream own : streams_.staging) backend_.Synchronize(own).IgnoreError();
     return status;
   }
 
-  const int indices_per_page = request.unit == IndexUnit::kSlots ? topology_.page_size : 1;
+  const int indices_per_page = request.unit == IndexUnit::kSlots ? topology.page_size : 1;
   QueuedTransfer& queued = progress.queued;
   queued.direction = request.direction;
   queued.layers = request.layers;
@@ -109,10 +108,10 @@ absl::StatusOr<Transfer> Lane::Submit(const TransferRequest& request, Stream str
   queued.profiler_range = backend_.BeginRange(NameOf(request.direction));
   queued.fault = progress.fault;
   queued.counters = &completions_.counters(request.direction);
-  queued.device_limit = topology_.device.pages * indices_per_page;
-  queued.host_limit = topology_.host.pages * indices_per_page;
+  queued.device_limit = topology.device.pages * indices_per_page;
+  queued.host_limit = topology.host.pages * indices_per_page;
   const double host_pages =
-      lists.host.in_host_memory() ? static_cast<double>(lists.tokens) / topology_.page_size : 0;
+      lists.host.in_host_memory() ? static_cast<double>(lists.tokens) / topology.page_size : 0;
   queued.counters->AddQueued(progress.moved, host_pages, CountRuns(lists.host.entries));
 
   auto transfer = std::make_shared<TransferState>(std::move(queued));
@@ -120,28 +119,28 @@ absl::StatusOr<Transfer> Lane::Submit(const TransferRequest& request, Stream str
   return Access::Make<Transfer>(std::move(transfer));
 }
 
-absl::Status Lane::QueueBatches(const TransferRequest& request, const CheckedLists& lists,
-                                Progress& progress) {
+absl::Status Lane::QueueBatches(const Topology& topology, const TransferRequest& request,
+                                const CheckedLists& lists, Progress& progress) {
   const auto [finer, coarser] =
       std::minmax(lists.device.tokens_per_entry, lists.host.tokens_per_entry);
   static_assert(kMaxBatchEntries >= KvGeometry::kMaxPageSize);
   const int64_t batch_tokens = kMaxBatchEntries * finer / coarser * coarser;
-  if (lists.tokens <= batch_tokens) return QueueBatch(request, lists, progress);
+  if (lists.tokens <= batch_tokens) return QueueBatch(topology, request, lists, progress);
   for (int64_t& first = progress.first_token; first < lists.tokens; first += batch_tokens) {
     const int64_t tokens = std::min(batch_tokens, lists.tokens - first);
     KVTIER_RETURN_IF_ERROR(QueueBatch(
-        request, {lists.device.Slice(first, tokens), lists.host.Slice(first, tokens), tokens},
-        progress));
+        topology, request,
+        {lists.device.Slice(first, tokens), lists.host.Slice(first, tokens), tokens}, progress));
   }
   return absl::OkStatus();
 }
 
-absl::Status Lane::QueueBatch(const TransferRequest& request, const CheckedLists& lists,
-                              Progress& progress) {
-  const Plan plan = MakePlan(topology_, request, lists, path_, ring_.stage_bytes());
+absl::Status Lane::QueueBatch(const Topology& topology, const TransferRequest& request,
+                              const CheckedLists& lists, Progress& progress) {
+  const Plan plan = MakePlan(topology, request, lists, path_, ring_.stage_bytes());
   const int link = 1 - last_link_;
   const Stream stream = streams_.link[link];
-  const int tokens_per_index = request.unit == IndexUnit::kPages ? topology_.page_size : 1;
+  const int tokens_per_index = request.unit == IndexUnit::kPages ? topology.page_size : 1;
   LaunchContext context{
       .fault = progress.fault,
       .fault_position_offset = static_cast<int32_t>(progress.first_token / tokens_per_index),

@@ -13,16 +13,19 @@
 
 namespace kvtier::internal {
 
-// One direction's streams and staging. Its transfers run one after another. Thread-safe.
+// One direction's streams and staging. Its transfers run one after another, and may be between
+// any pools of its device. Thread-safe.
 class Lane {
  public:
   // The references outlive the lane.
-  static absl::StatusOr<std::unique_ptr<Lane>> Create(Backend& backend, const Topology& topology,
-                                                      Completions& completions, Direction direction,
+  static absl::StatusOr<std::unique_ptr<Lane>> Create(Backend& backend, Completions& completions,
+                                                      Direction direction,
                                                       const TransferEngineOptions& options);
 
   // Queues all of `request` behind `stream`. On an error, nothing of it is left running.
-  absl::StatusOr<Transfer> Submit(const TransferRequest& request, Stream stream);
+  // `topology` is read only during the call, but its pools must outlive the transfer.
+  absl::StatusOr<Transfer> Submit(const Topology& topology, const TransferRequest& request,
+                                  Stream stream);
 
   int64_t staging_bytes() const { return ring_.stage_bytes() * ring_.size(); }
   int64_t device_bytes() const { return staging_bytes() + table_bytes_; }
@@ -37,19 +40,19 @@ class Lane {
     QueuedTransfer queued;
   };
 
-  Lane(Backend& backend, const Topology& topology, Completions& completions,
-       const TransferEngineOptions& options, LaneStreams streams, StagingRing ring,
-       TableRing tables);
+  Lane(Backend& backend, Completions& completions, const TransferEngineOptions& options,
+       LaneStreams streams, StagingRing ring, TableRing tables);
 
-  absl::Status QueueBatches(const TransferRequest& request, const CheckedLists& lists,
-                            Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status QueueBatch(const TransferRequest& request, const CheckedLists& lists,
-                          Progress& progress) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status QueueBatches(const Topology& topology, const TransferRequest& request,
+                            const CheckedLists& lists, Progress& progress)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status QueueBatch(const Topology& topology, const TransferRequest& request,
+                          const CheckedLists& lists, Progress& progress)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status UploadTables(const Plan& plan, const CheckedLists& lists, Stream stream,
                             LaunchContext& context) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Backend& backend_;
-  const Topology& topology_;
   Completions& completions_;
   const CopyPath path_;
   const int max_blocks_;

@@ -38,24 +38,24 @@ absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_p
       internal::EngineState{device_pool, host_pool, std::move(topology)});
   KVTIER_ASSIGN_OR_RETURN(impl->completions,
                           internal::Completions::Start(backend, options.observer));
-  KVTIER_ASSIGN_OR_RETURN(impl->backups,
-                          internal::Lane::Create(backend, impl->topology, *impl->completions,
-                                                 Direction::kBackup, options));
-  KVTIER_ASSIGN_OR_RETURN(impl->loads,
-                          internal::Lane::Create(backend, impl->topology, *impl->completions,
-                                                 Direction::kLoad, options));
+  KVTIER_ASSIGN_OR_RETURN(impl->backups, internal::Lane::Create(backend, *impl->completions,
+                                                                Direction::kBackup, options));
+  KVTIER_ASSIGN_OR_RETURN(
+      impl->loads, internal::Lane::Create(backend, *impl->completions, Direction::kLoad, options));
   return TransferEngine(std::move(impl));
 }
 
 absl::StatusOr<Transfer> TransferEngine::Backup(IndexList device, IndexList host, Stream stream,
                                                 IndexUnit unit) const {
   return impl_->backups->Submit(
-      {Direction::kBackup, device, host, unit, {0, impl_->topology.layers}}, stream);
+      impl_->topology, {Direction::kBackup, device, host, unit, {0, impl_->topology.layers}},
+      stream);
 }
 
 absl::StatusOr<Transfer> TransferEngine::Load(IndexList host, IndexList device, Stream stream,
                                               IndexUnit unit) const {
   return impl_->loads->Submit(
+      impl_->topology,
       {Direction::kLoad, device, host, unit, {0, impl_->topology.layers}, /*layer_by_layer=*/true},
       stream);
 }
@@ -63,7 +63,8 @@ absl::StatusOr<Transfer> TransferEngine::Load(IndexList host, IndexList device, 
 absl::StatusOr<Transfer> TransferEngine::LoadLayers(IndexList host, IndexList device,
                                                     LayerRange layers, Stream stream,
                                                     IndexUnit unit) const {
-  return impl_->loads->Submit({Direction::kLoad, device, host, unit, layers}, stream);
+  return impl_->loads->Submit(impl_->topology, {Direction::kLoad, device, host, unit, layers},
+                              stream);
 }
 
 TransferStats TransferEngine::stats() const {
