@@ -27,10 +27,13 @@ struct DiskStoreOptions {
   // Used for pages of 64 KiB or more at 4 KiB-aligned addresses, where the system allows.
   bool direct_io = true;
   bool io_uring = true;
+  // Changes nothing in the directory, which must exist and may be open elsewhere. Put and Erase get
+  // FailedPrecondition. It needs no `bytes`.
+  bool read_only = false;
 };
 
-// A store in a local directory, which evicts the least recently used page. A directory that is
-// open elsewhere, is of an unknown version or holds something else gets FailedPrecondition and is
+// A store in a local directory, which evicts the least recently used page. A directory that has
+// another writer, is of an unknown version or holds something else gets FailedPrecondition and is
 // left untouched. A call starts nothing after its deadline, but waits for what the disk has begun.
 absl::StatusOr<std::shared_ptr<PageStore>> OpenDiskStore(const DiskStoreOptions& options);
 

@@ -165,13 +165,15 @@ void BindStores(nb::module_& module) {
       "open_store", [](const std::string& url) { return PyStore(OpenUrl(url)); }, "url"_a);
   module.def(
       "open_disk_store",
-      [](nb::handle directory, nb::handle size, bool direct_io, bool io_uring) {
-        const int64_t bytes = ReadBytes("bytes", size);
+      [](nb::handle directory, nb::handle size, bool direct_io, bool io_uring, bool read_only) {
+        const int64_t bytes = read_only && size.is_none() ? 0 : ReadBytes("bytes", size);
         const nb::object path = nb::module_::import_("os").attr("fsencode")(directory);
-        const DiskStoreOptions options = {ReadText("directory", path), bytes, direct_io, io_uring};
+        const DiskStoreOptions options = {ReadText("directory", path), bytes, direct_io, io_uring,
+                                          read_only};
         return PyStore(Interruptibly([options] { return OpenDiskStore(options); }));
       },
-      "directory"_a, nb::kw_only(), "bytes"_a, "direct_io"_a = true, "io_uring"_a = true);
+      "directory"_a, nb::kw_only(), "bytes"_a.none() = nb::none(), "direct_io"_a = true,
+      "io_uring"_a = true, "read_only"_a = false);
   module.def(
       "stack_stores",
       [](nb::handle stores) {

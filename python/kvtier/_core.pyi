@@ -337,16 +337,24 @@ class PageStore(Closable):
     def erase(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> None: ...
 
 def open_store(url: str) -> PageStore:
-    """Blocks to open "file:///DIR?size=20GiB" or "redis://HOST:PORT"."""
+    """Blocks to open "file:///DIR?size=20GiB", "redis://HOST:PORT" or, with TLS, "rediss://...".
+
+    Options follow the "?": `read_only`, `password_file`, `password_env`, `ca_file`, `cert_file`,
+    `key_file` and the others in docs/storage.md.
+    """
 
 def open_disk_store(
     directory: str | os.PathLike[str],
     *,
-    bytes: _Size,
+    bytes: _Size | None = None,
     direct_io: bool = True,
     io_uring: bool = True,
+    read_only: bool = False,
 ) -> PageStore:
-    """Blocks to open or create a store of at most `bytes`, which no other process may have open."""
+    """Blocks to open or create a store of at most `bytes`, which must have no other writer.
+
+    With `read_only` it needs no `bytes`, changes nothing, and may have a writer elsewhere.
+    """
 
 def stack_stores(stores: Iterable[PageStore | str]) -> PageStore:
     """One store made of several, nearest first."""

@@ -15,7 +15,8 @@ endfunction()
 
 target_sources(kvtier PRIVATE page_store.cc stacked_store.cc store_url.cc)
 target_sources(kvtier PRIVATE
-  disk/claim_table.cc disk/disk_catalog.cc disk/disk_store.cc disk/file.cc disk/segment.cc
+  disk/claim_table.cc disk/disk_catalog.cc disk/disk_store.cc disk/file.cc
+  disk/file_size_limit.cc disk/index_snapshot.cc disk/read_only_store.cc disk/segment.cc
   disk/store_directory.cc)
 
 kvtier_sources_using(libxxhash record.cc)

@@ -122,7 +122,9 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenFileUrl(absl::string_view rest) {
   query.Take("size", options.bytes);
   query.Take("direct_io", options.direct_io);
   query.Take("io_uring", options.io_uring);
+  query.Take("read_only", options.read_only);
   KVTIER_RETURN_IF_ERROR(query.Finish());
+  if (options.bytes < 0 && options.read_only) options.bytes = 0;
   if (options.bytes < 0) {
     return InvalidArgument("a file URL needs a size, as in file:///DIR?size=20GiB");
   }
@@ -137,8 +139,7 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest,
     if (login.find_first_of("/?") != absl::string_view::npos) {
       return InvalidArgument(
           "a store's URL is ambiguous: write / and ? in a user or password as %2F and %3F, and @ "
-          "in "
-          "an option as %40");
+          "in an option as %40");
     }
     has_user_alone = !absl::StrContains(login, ':');
     const auto [user, password] = SplitAtFirst(login, ':');

@@ -1,6 +1,6 @@
-kvtier_add_test(storage claim_test.cc conformance_test.cc disk_fault_test.cc disk_test.cc
-  host_pool_test.cc redis_server.cc store_support.cc tcp_proxy.cc valkey_login_test.cc
-  valkey_network_test.cc valkey_test.cc)
+kvtier_add_test(storage claim_test.cc conformance_test.cc disk_fault_test.cc disk_operator_test.cc
+  disk_read_only_test.cc disk_test.cc host_pool_test.cc redis_server.cc store_support.cc
+  tcp_proxy.cc valkey_login_test.cc valkey_network_test.cc valkey_test.cc)
 if(KVTIER_TLS AND TARGET OpenSSL::SSL)
   target_sources(kvtier-storage-test PRIVATE valkey_tls_test.cc)
 else()

@@ -30,14 +30,6 @@ class Disk : public ::testing::Test {
     return keys;
   }
 
-  std::map<std::string, std::string> Files() const {
-    std::map<std::string, std::string> files;
-    for (const auto& file : fs::directory_iterator(directory_.path())) {
-      files[file.path().filename()] = ReadFile(file.path());
-    }
-    return files;
-  }
-
   TempDirectory directory_;
   Store store_;
 };
@@ -81,7 +73,7 @@ TEST_F(Disk, TheCapHoldsAndIsWellUsedWhateverThePageSize) {
       all.insert(all.end(), keys.begin(), keys.end());
     }
     EXPECT_GE(std::ranges::count(Contains(store_, all), '+') * bytes, 3 * kMiB) << bytes;
-    EXPECT_LE(Files().size(), 33);
+    EXPECT_LE(directory_.Files().size(), 33);
   }
 }
 
@@ -174,11 +166,11 @@ TEST_F(Disk, SomethingElseIsRefusedAndLeftUntouched) {
   WriteFile(directory_ / "segment-0", "somebody's film");
   EXPECT_TRUE(
       Fails(TryOpen(), Code::kFailedPrecondition, {"neither a store nor empty", "segment-0"}));
-  EXPECT_EQ(Files().size(), 1);
+  EXPECT_EQ(directory_.Files().size(), 1);
   WriteFile(directory_ / "kvtier-store", "notes");
-  const auto before = Files();
+  const auto before = directory_.Files();
   EXPECT_TRUE(Fails(TryOpen(), Code::kFailedPrecondition, {"not a store"}));
-  EXPECT_EQ(Files(), before);
+  EXPECT_EQ(directory_.Files(), before);
   EXPECT_TRUE(Fails(OpenDiskStore({directory_ / "segment-0", kMiB}), Code::kFailedPrecondition,
                     {"Not a directory"}));
 }
@@ -188,9 +180,9 @@ TEST_F(Disk, AnUnknownVersionIsRefusedAndLeftUntouched) {
   ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
   WriteFile(directory_ / "kvtier-store", "kvtier disk store, format 2\nand more\n");
   WriteFile(directory_ / "segment-7", "what format 1 would call a leftover");
-  const auto before = Files();
+  const auto before = directory_.Files();
   EXPECT_TRUE(Fails(TryOpen(), Code::kFailedPrecondition, {"format 2", "format 1"}));
-  EXPECT_TRUE(Files() == before);
+  EXPECT_TRUE(directory_.Files() == before);
 }
 
 TEST_F(Disk, LeftoversAreRemovedAndOtherFilesAreNot) {
@@ -199,7 +191,7 @@ TEST_F(Disk, LeftoversAreRemovedAndOtherFilesAreNot) {
   WriteFile(directory_ / "segment-3", std::string(8192, 0));
   WriteFile(directory_ / "segment-3.txt", "mine");
   Open();
-  EXPECT_EQ(Files(),
+  EXPECT_EQ(directory_.Files(),
             (std::map<std::string, std::string>{{"kvtier-store", "kvtier disk store, format 1\n"},
                                                 {"segment-3.txt", "mine"}}));
 }

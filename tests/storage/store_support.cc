@@ -159,8 +159,12 @@ void MemoryStore::DoErase(absl::Span<const std::string_view> keys, absl::Time /*
 }
 
 CapturedLog::CapturedLog() {
-  SetLogSink([this](LogLevel, std::string_view message) { text_.append(message) += '\n'; },
-             LogLevel::kDebug);
+  SetLogSink(
+      [this](LogLevel level, std::string_view message) {
+        text_.append(message) += '\n';
+        if (level == LogLevel::kWarning) warnings_.append(message) += '\n';
+      },
+      LogLevel::kDebug);
 }
 
 CapturedLog::~CapturedLog() { SetLogSink({}); }

@@ -110,9 +110,11 @@ class CapturedLog {
   CapturedLog();
   ~CapturedLog();
   const std::string& text() const { return text_; }
+  const std::string& warnings() const { return warnings_; }
 
  private:
   std::string text_;
+  std::string warnings_;
 };
 
 // One cluster for all tests, which keep apart by prefix and leave it whole.

@@ -4,11 +4,18 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 
 namespace kvtier::test {
+
+inline std::string ReadFile(const std::string& path) {
+  std::ostringstream content;
+  content << std::ifstream(path, std::ios::binary).rdbuf();
+  return content.str();
+}
 
 // A new directory under $TMPDIR, deleted with all that it holds.
 class TempDirectory {
@@ -32,15 +39,18 @@ class TempDirectory {
     return bytes;
   }
 
+  // The content of each file, by name.
+  std::map<std::string, std::string> Files() const {
+    std::map<std::string, std::string> files;
+    for (const auto& file : std::filesystem::directory_iterator(path_)) {
+      files[file.path().filename()] = ReadFile(file.path());
+    }
+    return files;
+  }
+
  private:
   std::string path_;
 };
-
-inline std::string ReadFile(const std::string& path) {
-  std::ostringstream content;
-  content << std::ifstream(path, std::ios::binary).rdbuf();
-  return content.str();
-}
 
 inline void WriteFile(const std::string& path, const std::string& content) {
   std::ofstream(path, std::ios::binary) << content;

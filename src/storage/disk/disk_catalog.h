@@ -1,10 +1,10 @@
 #pragma once
 
-#include <condition_variable>
+#include <chrono>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -13,6 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "core/mutex.h"
 #include "storage/disk/segment.h"
 #include "storage/disk/store_directory.h"
 
@@ -20,7 +21,8 @@ namespace kvtier::internal {
 
 // Which page is in which cell of a disk store, and which goes next. It keeps the files within their
 // budget and their indexes true: a cell's header is cleared before the cell is written, and written
-// once the page is whole. It moves no pages. Thread-safe.
+// once the page is whole. It moves no pages. Whoever has it write must hold a NoFileSizeSignal.
+// Thread-safe.
 class DiskCatalog {
   struct Shelf;
 
@@ -56,6 +58,7 @@ class DiskCatalog {
   // Reads the indexes, and drops segments until the rest fit. Call it once, first.
   absl::Status Load();
 
+  // Begins a call. Now and then that notices removed files, and a new limit on their size.
   Stamps NewStamps(size_t count);
 
   // These two count as a use.
@@ -83,38 +86,47 @@ class DiskCatalog {
     std::vector<std::unique_ptr<Page>> pages;  // By cell, up to the last that was ever used.
     std::vector<int64_t> free_cells;           // The gaps in `pages`.
     int64_t holds = 0;
+    bool is_removed = false;  // By somebody else. It lists no page, and goes with its last hold.
   };
 
-  // The rest need `mutex_`.
-  absl::Status LoadShelf(Shelf& shelf);
-  Page* Place(Shelf& shelf, int64_t cell, RecordHeader header);
-  void List(Page* page);
-  void Unlist(Page* page);
-  void Use(Page* page, uint64_t stamp);
-  Page* AddHold(Page* page);
-  void FreeIfUnused(Page* page);
-  // These two let go of it while they create a segment.
-  absl::StatusOr<Shelf*> MakeRoom(int64_t page_bytes, Stamps stamps,
-                                  std::unique_lock<std::mutex>& lock);
-  void Grow(SegmentShape shape, std::unique_lock<std::mutex>& lock);
-  std::optional<SegmentShape> NextSegment(int64_t page_bytes) const;
-  Page* FindVictim(int64_t page_bytes, Stamps stamps) const;
-  absl::Status Drop(Shelf* shelf);
-  int64_t UnusedBytes() const;
+  absl::Status LoadShelf(Shelf& shelf) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Shrink(std::vector<std::unique_ptr<Segment>> too_large)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::string Inspect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Page* Place(Shelf& shelf, int64_t cell, RecordHeader header)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void List(Page* page) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Unlist(Page* page) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Use(Page* page, uint64_t stamp) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Page* AddHold(Page* page) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FreeIfUnused(Page* page) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These two let go of the lock while they create a segment.
+  absl::StatusOr<Shelf*> MakeRoom(int64_t page_bytes, Stamps stamps)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Grow(SegmentShape shape) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Takes(const Shelf& shelf, int64_t page_bytes) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<SegmentShape> NextSegment(int64_t page_bytes) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Page* FindVictim(int64_t page_bytes, Stamps stamps) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Drop(Shelf* shelf) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t UnusedBytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int64_t budget_;  // For segments.
-  std::mutex mutex_;
-  std::condition_variable released_;
-  StoreDirectory directory_;
-  std::vector<std::unique_ptr<Shelf>> shelves_;
-  absl::flat_hash_map<std::string_view, Page*> by_key_;
-  absl::btree_set<std::pair<uint64_t, Page*>> by_stamp_;
-  uint64_t last_stamp_ = 0;
+  Mutex mutex_;
+  Condition changed_;
+  uint64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;  // Holds and growths that have ended.
+  StoreDirectory directory_;                      // Used under `mutex_`, but see `growing_`.
+  std::vector<std::unique_ptr<Shelf>> shelves_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string_view, Page*> by_key_ ABSL_GUARDED_BY(mutex_);
+  absl::btree_set<std::pair<uint64_t, Page*>> by_stamp_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_stamp_ ABSL_GUARDED_BY(mutex_) = 0;
   // A segment is being created. Meanwhile its creator alone uses `directory_`.
-  bool growing_ = false;
+  bool growing_ ABSL_GUARDED_BY(mutex_) = false;
   // Why the last segment could not be created, and when to try again.
-  absl::Status growth_failure_;
-  std::chrono::steady_clock::time_point next_growth_;
+  absl::Status growth_failure_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point next_growth_ ABSL_GUARDED_BY(mutex_);
+  int64_t file_limit_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
+  std::chrono::steady_clock::time_point next_inspection_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::internal

@@ -10,22 +10,14 @@
 #include "storage/built_in_store.h"
 #include "storage/disk/claim_table.h"
 #include "storage/disk/disk_catalog.h"
-#include "storage/disk/page_queue.h"
+#include "storage/disk/file_size_limit.h"
+#include "storage/disk/queue_pool.h"
+#include "storage/disk/read_only_store.h"
 
 namespace kvtier::internal {
 namespace {
 
 constexpr int64_t kMaxStoreBytes = kGiB * kMiB;
-
-absl::Status TooLate() {
-  return absl::DeadlineExceededError("the deadline passed before the disk store reached this key");
-}
-
-std::string UrlOf(const std::string& directory) {
-  std::error_code error;
-  const std::string path = std::filesystem::absolute(directory, error);
-  return "file://" + (error ? directory : path);
-}
 
 class DiskStore final : public BuiltInStore {
  public:
@@ -33,12 +25,14 @@ class DiskStore final : public BuiltInStore {
       : options_(std::move(options)), calls_(std::move(calls)) {}
 
   absl::Status Open() {
-    KVTIER_ASSIGN_OR_RETURN(StoreDirectory directory,
-                            StoreDirectory::Open(options_.directory, options_.direct_io, calls_));
+    const NoFileSizeSignal no_signal;
+    KVTIER_ASSIGN_OR_RETURN(
+        StoreDirectory directory,
+        StoreDirectory::Open(options_.directory, {.direct_io = options_.direct_io}, calls_));
     return catalog_.emplace(std::move(directory), options_.bytes).Load();
   }
 
-  std::string name() const override { return name_; }
+  std::string name() const override { return "file://" + options_.directory; }
   bool read_only() const override { return false; }
 
   std::vector<absl::Status> Claim(absl::Span<const std::string_view> keys, absl::Duration lease,
@@ -62,31 +56,6 @@ class DiskStore final : public BuiltInStore {
  private:
   using Page = DiskCatalog::Page;
 
-  // A queue for the length of one call. However that ends, no page stays with the kernel.
-  class Lease {
-   public:
-    explicit Lease(DiskStore& store) : store_(store) {
-      const MutexLock lock(store_.queues_mutex_);
-      if (store_.idle_queues_.empty()) {
-        queue_ = std::make_unique<PageQueue>(store_.options_.io_uring);
-      } else {
-        queue_ = std::move(store_.idle_queues_.back());
-        store_.idle_queues_.pop_back();
-      }
-    }
-    ~Lease() {
-      while (!queue_->empty()) queue_->Finish();
-      if (queue_->is_spent()) return;
-      const MutexLock lock(store_.queues_mutex_);
-      store_.idle_queues_.push_back(std::move(queue_));
-    }
-    PageQueue* operator->() const { return queue_.get(); }
-
-   private:
-    DiskStore& store_;
-    std::unique_ptr<PageQueue> queue_;
-  };
-
   void DoContains(absl::Span<const std::string_view> keys, absl::Time /*deadline*/,
                   absl::Span<absl::Status> results) override {
     const DiskCatalog::Stamps stamps = catalog_->NewStamps(keys.size());
@@ -100,7 +69,7 @@ class DiskStore final : public BuiltInStore {
              absl::Span<absl::Status> results) override {
     const DiskCatalog::Stamps stamps = catalog_->NewStamps(reads.size());
     std::vector<Page*> pages(reads.size());
-    const Lease queue(*this);
+    const QueuePool::Lease queue(queues_);
     const auto finish_one = [&] {
       const auto [i, status] = queue->Finish();
       results[i] = ConcludeRead(pages[i], reads[i].page, status);
@@ -109,7 +78,7 @@ class DiskStore final : public BuiltInStore {
       while (!queue->has_room()) finish_one();
       const absl::StatusOr<Page*> page =
           absl::Now() < deadline ? catalog_->Hold(reads[i].key, reads[i].page.size(), stamps[i])
-                                 : TooLate();
+                                 : TooLateForDisk();
       if (!page.ok()) {
         results[i] = page.status();
         continue;
@@ -128,6 +97,7 @@ class DiskStore final : public BuiltInStore {
     const std::string warning = absl::StrCat(
         "dropped page ", page->cell(), " of ", options_.directory, "/", page->segment().name(),
         ": ", status.ok() ? "its checksum is wrong" : status.message());
+    const NoFileSizeSignal no_signal;
     catalog_->Discard(page).IgnoreError();  // If its header stays, it is only dropped again.
     Log(LogLevel::kWarning, warning);
     return status.ok() || absl::IsDataLoss(status) ? DamagedPage() : status;
@@ -135,10 +105,11 @@ class DiskStore final : public BuiltInStore {
 
   void DoPut(absl::Span<const Write> writes, absl::Time deadline,
              absl::Span<absl::Status> results) override {
+    const NoFileSizeSignal no_signal;
     const DiskCatalog::Stamps stamps = catalog_->NewStamps(writes.size());
     std::vector<Page*> pages(writes.size());
     std::vector<uint64_t> checksums(writes.size());
-    const Lease queue(*this);
+    const QueuePool::Lease queue(queues_);
     const auto finish_one = [&] {
       const auto [i, status] = queue->Finish();
       results[i] = status.ok() ? catalog_->Publish(pages[i], checksums[i]) : status;
@@ -153,7 +124,7 @@ class DiskStore final : public BuiltInStore {
         if (page != nullptr) return page;
         if (!queue->empty()) finish_one();
       }
-      return TooLate();
+      return TooLateForDisk();
     };
     for (size_t i = 0; i < writes.size(); ++i) {
       while (!queue->has_room()) finish_one();
@@ -173,20 +144,26 @@ class DiskStore final : public BuiltInStore {
 
   void DoErase(absl::Span<const std::string_view> keys, absl::Time deadline,
                absl::Span<absl::Status> results) override {
+    const NoFileSizeSignal no_signal;
     for (size_t i = 0; i < keys.size(); ++i) {
-      results[i] = absl::Now() < deadline ? catalog_->Erase(keys[i]) : TooLate();
+      results[i] = absl::Now() < deadline ? catalog_->Erase(keys[i]) : TooLateForDisk();
     }
   }
 
   const DiskStoreOptions options_;
-  const std::string name_ = UrlOf(options_.directory);
   const FileCalls calls_;
   std::optional<DiskCatalog> catalog_;
-  Mutex queues_mutex_;
-  std::vector<std::unique_ptr<PageQueue>> idle_queues_ ABSL_GUARDED_BY(queues_mutex_);
+  QueuePool queues_{options_.io_uring};
   Mutex claims_mutex_;
   ClaimTable claims_ ABSL_GUARDED_BY(claims_mutex_);
 };
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenWriter(const DiskStoreOptions& options,
+                                                      FileCalls calls) {
+  auto store = std::make_shared<DiskStore>(options, std::move(calls));
+  KVTIER_RETURN_IF_ERROR(store->Open());
+  return store;
+}
 
 }  // namespace
 
@@ -195,12 +172,26 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenDiskStoreWith(const DiskStoreOpti
   if (options.directory.empty() || options.directory.find('\0') != std::string::npos) {
     return InvalidArgument("a disk store's directory must be a path, not empty and without NUL");
   }
-  KVTIER_RETURN_IF_ERROR(
-      CheckRange("a disk store's size in bytes", options.bytes, kMiB, kMaxStoreBytes));
-  auto store = std::make_shared<DiskStore>(options, std::move(calls));
-  if (const absl::Status status = store->Open(); !status.ok()) {
-    return absl::Status(status.code(), absl::StrCat("cannot open the disk store ",
-                                                    options.directory, ": ", status.message()));
+  if (!options.read_only || options.bytes != 0) {
+    KVTIER_RETURN_IF_ERROR(
+        CheckRange("a disk store's size in bytes", options.bytes, kMiB, kMaxStoreBytes));
+  }
+  // So that it still names the directory after the process has changed its own.
+  DiskStoreOptions absolute = options;
+  std::error_code error;
+  absolute.directory = std::filesystem::absolute(options.directory, error);
+  if (error) absolute.directory = options.directory;
+
+  const auto open = options.read_only ? OpenReadOnlyStore : OpenWriter;
+  absl::StatusOr<std::shared_ptr<PageStore>> store = open(absolute, std::move(calls));
+  if (!store.ok()) {
+    return absl::Status(store.status().code(),
+                        absl::StrCat("cannot open the disk store ", options.directory, ": ",
+                                     store.status().message()));
+  }
+  if (options.read_only && options.bytes != 0) {
+    Log(LogLevel::kWarning, absl::StrCat("the disk store ", options.directory,
+                                         " is opened read-only, so its size has no effect"));
   }
   return store;
 }

@@ -1,11 +1,14 @@
 #include "storage/disk/file.h"
 
+#include <sys/stat.h>
+
 #include <cerrno>
 
 namespace kvtier::internal {
 
 absl::Status DiskError(int error, absl::string_view action) {
   const absl::Status status = absl::ErrnoToStatus(error, action);
+  if (error == EFBIG) return absl::ResourceExhaustedError(status.message());
   return absl::IsResourceExhausted(status) ? status : absl::UnavailableError(status.message());
 }
 
@@ -15,6 +18,15 @@ File::~File() {
 
 File File::OpenChild(const char* name, int flags) const {
   return {openat(fd_, name, flags | O_CLOEXEC | O_NOFOLLOW, 0600), *calls_};
+}
+
+bool File::HasChild(const char* name, const File& file) const {
+  struct stat named {};
+  struct stat held {};
+  if (fstatat(fd_, name, &named, AT_SYMLINK_NOFOLLOW) != 0)
+    return errno != ENOENT && errno != ESTALE;
+  if (fstat(file.fd(), &held) != 0) return errno != ENOENT && errno != ESTALE;
+  return named.st_dev == held.st_dev && named.st_ino == held.st_ino;
 }
 
 absl::StatusOr<int64_t> File::Read(int64_t offset, absl::Span<std::byte> bytes) const {

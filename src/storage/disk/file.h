@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -30,6 +31,7 @@ struct FileCalls {
   std::function<ssize_t(int, const iovec*, int, off_t)> read = ::preadv;
   std::function<ssize_t(int, const iovec*, int, off_t)> write = ::pwritev;
   std::function<int(int, int, off_t, off_t)> allocate = ::fallocate;
+  std::function<int(int, int)> lock = ::flock;
 };
 
 // Owns a descriptor, or none if that is negative. `calls` must outlive it.
@@ -45,6 +47,9 @@ class File {
 
   // Opens a file of this directory, never through a link. On failure errno says why.
   File OpenChild(const char* name, int flags) const;
+
+  // False if this directory's `name` is gone or is another file. True if that cannot be told.
+  bool HasChild(const char* name, const File& file) const;
 
   // Returns the bytes read, which are fewer than asked only at the end of the file.
   absl::StatusOr<int64_t> Read(int64_t offset, absl::Span<std::byte> bytes) const;

@@ -60,9 +60,10 @@ absl::Status Allocate(const File& file, int64_t bytes) {
   } while (result != 0 && errno == EINTR);
   if (result != 0 && (errno == EOPNOTSUPP || errno == ENOSYS)) result = ftruncate(file.fd(), bytes);
   if (result == 0) return absl::OkStatus();
-  if (errno == EFBIG) return absl::ResourceExhaustedError("the file system has no files so large");
   return DiskError(errno, "cannot claim space for the disk store");
 }
+
+int ModeOf(FileAccess access) { return access.read_only ? O_RDONLY : O_RDWR; }
 
 }  // namespace
 
@@ -75,12 +76,12 @@ SegmentShape SegmentShape::Fitting(int64_t page_bytes, int64_t file_bytes) {
 }
 
 Segment::Segment(const File& directory, std::string name, SegmentShape shape, File file,
-                 bool direct_io)
+                 FileAccess access)
     : name_(std::move(name)),
       shape_(shape),
       file_(std::move(file)),
-      direct_file_(direct_io && shape.page_bytes >= kDirectPageBytes
-                       ? directory.OpenChild(name_.c_str(), O_RDWR | O_DIRECT)
+      direct_file_(access.direct_io && shape.page_bytes >= kDirectPageBytes
+                       ? directory.OpenChild(name_.c_str(), ModeOf(access) | O_DIRECT)
                        : File(-1, directory.calls())) {}
 
 absl::StatusOr<std::unique_ptr<Segment>> Segment::Create(const File& directory, std::string name,
@@ -95,23 +96,24 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Create(const File& directory, 
     return status;
   }
   return absl::WrapUnique(
-      new Segment(directory, std::move(name), shape, std::move(file), direct_io));
+      new Segment(directory, std::move(name), shape, std::move(file), {.direct_io = direct_io}));
 }
 
 absl::StatusOr<std::unique_ptr<Segment>> Segment::Open(const File& directory, std::string name,
-                                                       bool direct_io) {
-  File file = directory.OpenChild(name.c_str(), O_RDWR);
+                                                       FileAccess access) {
+  // Opening a pipe of that name must not wait.
+  File file = directory.OpenChild(name.c_str(), ModeOf(access) | O_NONBLOCK);
   if (!file.is_open()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot open ", name));
-  // Reading ahead of the index would fetch pages. Recover turns it on again.
+  // Reading ahead of the index would fetch pages. ReadIndex turns it on again.
   posix_fadvise(file.fd(), 0, 0, POSIX_FADV_RANDOM);
   FileHeader header{};
   KVTIER_RETURN_IF_ERROR(file.Read(0, absl::MakeSpan(header)).status());
   KVTIER_ASSIGN_OR_RETURN(const SegmentShape shape, DecodeShape(header, name));
-  return absl::WrapUnique(
-      new Segment(directory, std::move(name), shape, std::move(file), direct_io));
+  return absl::WrapUnique(new Segment(directory, std::move(name), shape, std::move(file), access));
 }
 
-absl::StatusOr<std::vector<Segment::Entry>> Segment::Recover() const {
+absl::StatusOr<std::vector<Segment::Entry>> Segment::ReadIndex(
+    std::vector<int64_t>* bad_cells) const {
   struct stat info {};
   if (fstat(file_.fd(), &info) != 0) return absl::ErrnoToStatus(errno, name_);
 
@@ -130,16 +132,34 @@ absl::StatusOr<std::vector<Segment::Entry>> Segment::Recover() const {
       if (header.ok() && header->page_bytes == shape_.page_bytes &&
           shape_.page_offset(cell) + shape_.page_bytes <= info.st_size) {
         entries.push_back({cell, *std::move(header)});
-      } else {
-        KVTIER_RETURN_IF_ERROR(ClearHeader(cell));
+      } else if (bad_cells != nullptr) {
+        bad_cells->push_back(cell);
       }
     }
   }
-  if (info.st_size != shape_.file_bytes() && ftruncate(file_.fd(), shape_.file_bytes()) != 0) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot restore the length of ", name_));
-  }
   posix_fadvise(file_.fd(), 0, 0, POSIX_FADV_NORMAL);
   return entries;
+}
+
+absl::StatusOr<std::vector<Segment::Entry>> Segment::Recover() const {
+  std::vector<int64_t> bad_cells;
+  KVTIER_ASSIGN_OR_RETURN(std::vector<Entry> entries, ReadIndex(&bad_cells));
+  absl::Status status;
+  for (size_t i = 0; i < bad_cells.size() && status.ok(); ++i) status = ClearHeader(bad_cells[i]);
+  if (status.ok() && lseek(file_.fd(), 0, SEEK_END) != shape_.file_bytes() &&
+      ftruncate(file_.fd(), shape_.file_bytes()) != 0) {
+    status = DiskError(errno, absl::StrCat("cannot restore the length of ", name_));
+  }
+  // What is left unmended is left out again next time, or fails its checksum.
+  if (!status.ok() && !absl::IsResourceExhausted(status)) return status;
+  return entries;
+}
+
+absl::StatusOr<EncodedHeader> Segment::ReadHeader(int64_t cell) const {
+  EncodedHeader header{};
+  KVTIER_RETURN_IF_ERROR(
+      file_.Read(SegmentShape::header_offset(cell), absl::MakeSpan(header)).status());
+  return header;
 }
 
 absl::Status Segment::WriteHeader(int64_t cell, const RecordHeader& header) const {

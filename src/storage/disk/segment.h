@@ -35,6 +35,11 @@ struct SegmentShape {
   int64_t cells = 0;
 };
 
+struct FileAccess {
+  bool direct_io = false;
+  bool read_only = false;
+};
+
 // One file of a disk store. Threads may work on different cells at once.
 class Segment {
  public:
@@ -51,12 +56,15 @@ class Segment {
   // Changes nothing. DataLoss if the header is damaged or was never written, FailedPrecondition
   // if it is of another version.
   static absl::StatusOr<std::unique_ptr<Segment>> Open(const File& directory, std::string name,
-                                                       bool direct_io);
+                                                       FileAccess access);
 
-  // Returns the pages that the index lists, by cell. Clears entries that are damaged or lie past
-  // the end of a file that was cut, and gives the file its proper length.
+  // Returns the pages that the index lists, by cell. It leaves out entries that are damaged or lie
+  // past the end of a file that was cut, and adds their cells to `bad_cells` unless that is null.
+  absl::StatusOr<std::vector<Entry>> ReadIndex(std::vector<int64_t>* bad_cells = nullptr) const;
+  // The same, but clears those entries and gives the file its proper length, where there is room.
   absl::StatusOr<std::vector<Entry>> Recover() const;
 
+  absl::StatusOr<EncodedHeader> ReadHeader(int64_t cell) const;
   absl::Status WriteHeader(int64_t cell, const RecordHeader& header) const;
   absl::Status ClearHeader(int64_t cell) const;
 
@@ -67,7 +75,8 @@ class Segment {
   const File& direct_file() const { return direct_file_; }
 
  private:
-  Segment(const File& directory, std::string name, SegmentShape shape, File file, bool direct_io);
+  Segment(const File& directory, std::string name, SegmentShape shape, File file,
+          FileAccess access);
 
   std::string name_;
   SegmentShape shape_;

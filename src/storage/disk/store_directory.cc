@@ -11,6 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "core/log.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
@@ -38,35 +39,59 @@ absl::Status MakeDirectories(std::string path) {
 
 }  // namespace
 
-absl::StatusOr<StoreDirectory> StoreDirectory::Open(const std::string& path, bool direct_io,
+absl::StatusOr<StoreDirectory> StoreDirectory::Open(const std::string& path, FileAccess access,
                                                     const FileCalls& calls) {
-  KVTIER_RETURN_IF_ERROR(MakeDirectories(path));
+  if (!access.read_only) KVTIER_RETURN_IF_ERROR(MakeDirectories(path));
   File file(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), calls);
   if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot open the directory");
-  if (flock(file.fd(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return absl::ErrnoToStatus(errno, "cannot lock the directory");
-    return absl::FailedPreconditionError(
-        "it is already open, in this process or another; give each rank a directory of its own");
-  }
-  StoreDirectory directory(std::move(file), direct_io);
+  StoreDirectory directory(path, std::move(file), access);
+  if (!access.read_only) KVTIER_RETURN_IF_ERROR(directory.Lock());
+  KVTIER_RETURN_IF_ERROR(directory.CheckContent());
+  if (!access.read_only) KVTIER_RETURN_IF_ERROR(directory.EnsureFormat());
+  return directory;
+}
 
-  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, directory.List());
-  if (std::find(names.begin(), names.end(), kFormatFile) != names.end()) {
-    KVTIER_RETURN_IF_ERROR(directory.CheckFormat());
-    return directory;
+absl::Status StoreDirectory::Lock() {
+  is_locked_ = directory_.calls().lock(directory_.fd(), LOCK_EX | LOCK_NB) == 0;
+  if (is_locked_) return absl::OkStatus();
+  if (errno == EWOULDBLOCK) {
+    return absl::FailedPreconditionError(
+        "it is already open, in this process or another; give each rank a directory of its own, or "
+        "open it with read_only");
   }
+  // Two writers would overwrite each other's pages, which their checksums turn into misses.
+  const absl::Status cause = absl::ErrnoToStatus(errno, "flock");
+  Log(LogLevel::kWarning,
+      absl::StrCat("the disk store ", path_, " cannot be locked (", cause.message(),
+                   "); make sure that it has no other writer"));
+  return absl::OkStatus();
+}
+
+// Segments prove by their headers that they are a store's, even once the format file is gone.
+absl::Status StoreDirectory::CheckContent() const {
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, List());
+  if (std::find(names.begin(), names.end(), kFormatFile) != names.end()) return CheckFormat();
   for (const std::string& name : names) {
     if (name == kUnfinishedFormatFile || name == "lost+found") continue;
-    return absl::FailedPreconditionError(
-        absl::StrCat("the directory is neither a store nor empty: it holds \"", name, "\""));
+    KVTIER_RETURN_IF_ERROR(CheckIsSegment(name));
   }
-  KVTIER_RETURN_IF_ERROR(directory.WriteFormat());
-  return directory;
+  return absl::OkStatus();
+}
+
+// A file that has been removed since it was listed passes.
+absl::Status StoreDirectory::CheckIsSegment(const std::string& name) const {
+  if (IsSegmentName(name)) {
+    const absl::Status status = Segment::Open(directory_, name, {.read_only = true}).status();
+    if (status.ok() || absl::IsNotFound(status)) return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      absl::StrCat("the directory is neither a store nor empty: it holds \"", name, "\""));
 }
 
 // Closing alone would leave the lock with any forked child, and a child must not give it away.
 StoreDirectory::~StoreDirectory() {
-  if (directory_.is_open() && !is_inherited()) flock(directory_.fd(), LOCK_UN);
+  if (directory_.is_open() && is_locked_ && !is_inherited())
+    directory_.calls().lock(directory_.fd(), LOCK_UN);
 }
 
 absl::StatusOr<std::vector<std::string>> StoreDirectory::List() const {
@@ -106,12 +131,17 @@ absl::Status StoreDirectory::CheckFormat() const {
       absl::StrCat("it is of format ", version, "; this release reads format ", kFormatVersion));
 }
 
-absl::Status StoreDirectory::WriteFormat() const {
+absl::Status StoreDirectory::EnsureFormat() {
+  if (faccessat(directory_.fd(), kFormatFile, F_OK, 0) == 0) return absl::OkStatus();
+  // Beside the format file, somebody's own "segment-0" would pass for a leftover and be deleted.
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListSegments());
+  for (const std::string& name : names) KVTIER_RETURN_IF_ERROR(CheckIsSegment(name));
   unlinkat(directory_.fd(), kUnfinishedFormatFile, 0);
   const File file = directory_.OpenChild(kUnfinishedFormatFile, O_WRONLY | O_CREAT | O_EXCL);
   if (!file.is_open()) return absl::ErrnoToStatus(errno, "cannot write in the directory");
   KVTIER_RETURN_IF_ERROR(file.Write(0, AsBytes(absl::StrCat(kFormatPrefix, kFormatVersion, "\n"))));
-  // Segments without this file would be refused, so it reaches the disk before any exists.
+  // An unfinished segment without this file would be refused, so it reaches the disk before any
+  // exists.
   if (fsync(file.fd()) != 0 ||
       renameat(directory_.fd(), kUnfinishedFormatFile, directory_.fd(), kFormatFile) != 0 ||
       (fsync(directory_.fd()) != 0 && errno != EINVAL)) {
@@ -120,34 +150,55 @@ absl::Status StoreDirectory::WriteFormat() const {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<std::string>> StoreDirectory::ListSegments() const {
+  KVTIER_ASSIGN_OR_RETURN(std::vector<std::string> names, List());
+  std::erase_if(names, [](const std::string& name) { return !IsSegmentName(name); });
+  return names;
+}
+
+absl::StatusOr<std::unique_ptr<Segment>> StoreDirectory::OpenSegment(
+    const std::string& name) const {
+  return Segment::Open(directory_, name, access_);
+}
+
+bool StoreDirectory::Holds(const Segment& segment) const {
+  return directory_.HasChild(segment.name().c_str(), segment.file());
+}
+
 absl::StatusOr<std::vector<std::unique_ptr<Segment>>> StoreDirectory::OpenSegments() {
-  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, List());
+  KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListSegments());
   std::vector<std::unique_ptr<Segment>> segments;
   std::vector<std::string> leftovers;
   for (const std::string& name : names) {
-    if (!IsSegmentName(name)) continue;
-    absl::StatusOr<std::unique_ptr<Segment>> segment = Segment::Open(directory_, name, direct_io_);
+    absl::StatusOr<std::unique_ptr<Segment>> segment = OpenSegment(name);
     if (segment.ok()) {
       segments.push_back(*std::move(segment));
     } else if (absl::IsDataLoss(segment.status())) {
       leftovers.push_back(name);
-    } else {
+    } else if (!absl::IsNotFound(segment.status())) {
       return segment.status();
     }
   }
-  for (const std::string& name : leftovers) KVTIER_RETURN_IF_ERROR(Delete(name));
+  for (const std::string& name : leftovers) KVTIER_RETURN_IF_ERROR(Unlink(name));
   return segments;
 }
 
 absl::StatusOr<std::unique_ptr<Segment>> StoreDirectory::CreateSegment(SegmentShape shape) {
+  if (const absl::Status status = EnsureFormat(); !status.ok()) {
+    return absl::IsResourceExhausted(status) ? status : absl::UnavailableError(status.message());
+  }
   for (int number = 0;; ++number) {
     absl::StatusOr<std::unique_ptr<Segment>> segment =
-        Segment::Create(directory_, absl::StrCat(kSegmentPrefix, number), shape, direct_io_);
+        Segment::Create(directory_, absl::StrCat(kSegmentPrefix, number), shape, access_.direct_io);
     if (!absl::IsAlreadyExists(segment.status())) return segment;
   }
 }
 
-absl::Status StoreDirectory::Delete(const std::string& name) {
+absl::Status StoreDirectory::Delete(const Segment& segment) {
+  return Holds(segment) ? Unlink(segment.name()) : absl::OkStatus();
+}
+
+absl::Status StoreDirectory::Unlink(const std::string& name) {
   if (unlinkat(directory_.fd(), name.c_str(), 0) == 0 || errno == ENOENT) return absl::OkStatus();
   return DiskError(errno, absl::StrCat("cannot delete ", name));
 }
