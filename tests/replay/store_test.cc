@@ -3,6 +3,7 @@
 #include <future>
 
 #include "replay/program.h"
+#include "storage/file_limit.h"
 #include "storage/redis_server.h"
 
 namespace kvtier::test {
@@ -31,6 +32,14 @@ TEST(ReplayStore, ASecondRunOnADirectoryHitsFromItsFirstRequest) {
   EXPECT_EQ(first["stored_pages"], 4);
   ExpectStorageHits(ReplayJson(kFlags + "--limit 1", kFirst + kSecond, store), 1024);
   ExpectStorageHits(ReplayJson(kFlags + "--model tiny --tp 2", kFirst, store), 0);
+}
+
+TEST(ReplayStore, AFileSizeLimitCostsNoPage) {
+  const TempDirectory directory;
+  const std::vector<std::string> store = {"--store", DiskUrl(directory)};
+  const FileLimit limit(1 << 20);  // A quarter of this store's usual segment.
+  EXPECT_EQ(ReplayJson(kFlags, kFirst + kSecond, store)["stored_pages"], 4);
+  ExpectStorageHits(ReplayJson(kFlags, kFirst + kSecond, store), 2048);
 }
 
 TEST(ReplayStore, ChatsThatOutgrowTheHostComeBackFromDisk) {

@@ -1,13 +1,12 @@
 // The disk store in an operator's hands: shrunk, emptied, limited, or on a file system without
 // locks.
 
-#include <sys/resource.h>
 #include <sys/stat.h>
 
-#include <csignal>
 #include <thread>
 
 #include "storage/disk/disk_store.h"
+#include "storage/file_limit.h"
 #include "storage/store_support.h"
 
 namespace kvtier::test {
@@ -18,27 +17,6 @@ using Code = absl::StatusCode;
 using ::testing::HasSubstr;
 
 constexpr int64_t kPage = 64 * kKiB;
-
-// Sets `ulimit -f` while it lives. SIGXFSZ has its default effect, and would end the tests.
-class FileLimit {
- public:
-  explicit FileLimit(rlim_t bytes) : handler_(signal(SIGXFSZ, SIG_DFL)) {
-    getrlimit(RLIMIT_FSIZE, &before_);
-    const rlimit limit{bytes, before_.rlim_max};
-    EXPECT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
-  }
-  ~FileLimit() {
-    setrlimit(RLIMIT_FSIZE, &before_);
-    EXPECT_EQ(signal(SIGXFSZ, handler_), SIG_DFL);
-    sigset_t blocked;
-    pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
-    EXPECT_EQ(sigismember(&blocked, SIGXFSZ), 0);
-  }
-
- private:
-  rlimit before_{};
-  sighandler_t handler_;
-};
 
 class DiskOperator : public ::testing::Test {
  protected:
