@@ -67,19 +67,7 @@ build_sanitized() {
     -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
 }
 
-# run_tests DIR [CTEST_FLAG...]
+# run_tests DIR [CTEST_FLAG...]. With --verbose it shows each skip and its reason.
 run_tests() {
-  local dir=$1 status=0
-  shift
-  ctest --test-dir "$dir" --output-on-failure --no-tests=error --parallel 2 "$@" || status=$?
-  # ctest counts programs. This counts their cases, and says why any were skipped.
-  awk '/^\[  PASSED  \] [0-9]+/ { passed += $4 }
-       /^\[  FAILED  \] .* ms\)$/ { failed++ }
-       /^\[  SKIPPED \] [0-9]+ tests?\.$/ { skipped += $4 }
-       after_skip { reasons[$0]++ }
-       { after_skip = /: Skipped$/ }
-       END { for (reason in reasons) printf "skipped %d: %s\n", reasons[reason], reason
-             printf "%d passed, %d failed, %d skipped\n", passed, failed, skipped }' \
-    "$dir/Testing/Temporary/LastTest.log"
-  return $status
+  ctest --output-on-failure --no-tests=error --parallel 2 --test-dir "$@"
 }
