@@ -174,6 +174,7 @@ std::shared_ptr<void> ShareWithLibrary(nb::object object) {
 struct AnyHandle::Owner {
   explicit Owner(std::shared_ptr<void> owned) : value(std::move(owned)) {}
   Owner(const Owner&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): logging casts only an int and bytes.
   ~Owner() {
     if (maker != process) {
       std::construct_at(&value);  // leaks it: its destructor would wait for the parent's threads

@@ -48,11 +48,11 @@ absl::Status DiskCatalog::Load() {
     KVTIER_RETURN_IF_ERROR(LoadShelf(*shelves_.back()));
   }
   if (!by_stamp_.empty()) last_stamp_ = by_stamp_.rbegin()->first;
-  return Shrink(std::move(too_large));
+  return Shrink(too_large);
 }
 
 // Deletes the segments that exceed the budget each by itself, and then the least recently used.
-absl::Status DiskCatalog::Shrink(std::vector<std::unique_ptr<Segment>> too_large) {
+absl::Status DiskCatalog::Shrink(const std::vector<std::unique_ptr<Segment>>& too_large) {
   if (too_large.empty() && UnusedBytes() >= 0) return absl::OkStatus();
   int64_t pages = by_key_.size();
   int64_t bytes = budget_ - UnusedBytes();
@@ -203,8 +203,7 @@ absl::StatusOr<DiskCatalog::Page*> DiskCatalog::Reserve(std::string_view key, in
     page = AddHold(Place(
         *shelf, cell, {.key = std::string(key), .page_bytes = page_bytes, .stamp = stamps[item]}));
   }
-  if (const absl::Status status =
-          was_used ? page->segment().ClearHeader(page->cell_) : absl::OkStatus();
+  if (absl::Status status = was_used ? page->segment().ClearHeader(page->cell_) : absl::OkStatus();
       !status.ok()) {
     Release(page);
     return status;

@@ -90,7 +90,7 @@ class DiskCatalog {
   };
 
   absl::Status LoadShelf(Shelf& shelf) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Shrink(std::vector<std::unique_ptr<Segment>> too_large)
+  absl::Status Shrink(const std::vector<std::unique_ptr<Segment>>& too_large)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string Inspect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Page* Place(Shelf& shelf, int64_t cell, RecordHeader header)
