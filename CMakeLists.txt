@@ -54,6 +54,7 @@ add_subdirectory(src/transfer)
 add_subdirectory(src/cache_ops)
 add_subdirectory(src/index)
 add_subdirectory(src/storage)
+add_subdirectory(src/tier)
 add_subdirectory(src/cache)
 
 if(KVTIER_BUILD_PROGRAMS)

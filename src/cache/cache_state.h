@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cache/cache_tier.h"
-#include "cache/event_feed.h"
+#include "tier/event_feed.h"
 #include "cache/shared_pages.h"
 #include "cache/storage_tier.h"
 #include "cache/transfer_monitor.h"

@@ -7,11 +7,11 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "cache/event_feed.h"
+#include "tier/event_feed.h"
 #include "index/entry_table.h"
 #include "kvtier/cache_stats.h"
 #include "kvtier/pool.h"
-#include "runtime/page_allocator.h"
+#include "core/page_allocator.h"
 
 namespace kvtier::internal {
 

@@ -1,7 +1,6 @@
 target_sources(kvtier PRIVATE
   device.cc
   index_fault.cc
-  page_allocator.cc
   pool.cc
   cpu/cpu_backend.cc
   cpu/cpu_cache_kernels.cc

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "kvtier/pool.h"
 #include "runtime/backend.h"
-#include "runtime/page_allocator.h"
+#include "core/page_allocator.h"
 
 namespace kvtier::internal {
 

@@ -1,4 +1,4 @@
-#include "runtime/page_allocator.h"
+#include "core/page_allocator.h"
 
 #include <algorithm>
 #include <limits>

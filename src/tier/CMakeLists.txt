@@ -1,0 +1,1 @@
+target_sources(kvtier PRIVATE page_index.cc)
