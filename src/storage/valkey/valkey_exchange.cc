@@ -18,8 +18,12 @@ using Server = ValkeyServers::Server;
 // rarely waits for a reply before it has sent all. The first two bound what a proxy or the server
 // has to buffer. The last has a page's checksum taken shortly before the page is sent.
 constexpr size_t kOwedReplies = 4096;
-constexpr int64_t kOwedReadBytes = 8 * kMiB;
+constexpr int64_t kMostOwedReadBytes = 8 * kMiB;
 constexpr int64_t kUnsentBytes = 1 * kMiB;
+// A server copies all that it has been asked for before it sends any, so asking for more than keeps
+// the network busy only slows it down.
+constexpr int64_t kLeastOwedReadBytes = 2 * kMiB;
+constexpr double kConnectionBytesPerSecond = 1e9;
 // Less than this is not worth another connection.
 constexpr int64_t kBytesPerConnection = 64 * kKiB;
 constexpr int kMaxRedirects = 5;
@@ -47,6 +51,13 @@ bool IsUnfitPrimary(absl::string_view text) {
   return std::ranges::any_of(
       std::array{"READONLY ", "MASTERDOWN ", "NOREPLICAS ", "LOADING ", "MISCONF "},
       [&](const char* code) { return absl::StrContains(text, code); });
+}
+
+int64_t OwedReadBytes(std::optional<SteadyClock::duration> round_trip) {
+  if (!round_trip) return kMostOwedReadBytes;
+  const double bytes =
+      std::chrono::duration<double>(*round_trip).count() * kConnectionBytesPerSecond;
+  return static_cast<int64_t>(std::clamp<double>(bytes, kLeastOwedReadBytes, kMostOwedReadBytes));
 }
 
 // One call's traffic, driven by the calling thread.
@@ -111,6 +122,7 @@ class Exchange {
     bool heard = false;     // It has sent something,
     bool answered = false;  // and a whole reply.
     bool trust_idle = true;
+    int64_t owed_read_bytes = 0;  // The limit for each link.
     SteadyClock::time_point start;
   };
 
@@ -120,6 +132,7 @@ class Exchange {
     if (is_new) {
       route.server = server;
       route.failure = servers_.Admit(*server);
+      route.owed_read_bytes = OwedReadBytes(servers_.RoundTrip(*server));
       route.start = SteadyClock::now();
     }
     route.waiting.push_back(request);
@@ -153,22 +166,24 @@ class Exchange {
     }
   }
 
-  bool IsFull(const Link& link) const {
+  bool IsFull(const Route& route, const Link& link) const {
+    // A second page is asked for while the first one comes.
+    const int64_t read_bytes = link.owed.size() < 2 ? kMostOwedReadBytes : route.owed_read_bytes;
     return link.owed.size() >= kOwedReplies || link.connection->unsent_bytes() >= kUnsentBytes ||
-           (batch_.reads && link.owed_bytes >= kOwedReadBytes);
+           (batch_.reads && link.owed_bytes >= read_bytes);
   }
 
   // The least busy link, or a new one. Null if all are full, or if the route has now failed.
   Link* ChooseLink(Route& route) {
     const auto least = std::ranges::min_element(route.links, {}, [&](const Link& link) {
-      return std::pair(IsFull(link), link.owed_bytes);
+      return std::pair(IsFull(route, link), link.owed_bytes);
     });
     if (least != route.links.end()) {
       const bool is_busy =
           least->owed_bytes >= kBytesPerConnection || least->owed.size() >= kOwedReplies;
       if (!is_busy || route.links.size() >= options_.connections) {
         if (least->owed.empty()) least->last_traffic = SteadyClock::now();
-        return IsFull(*least) ? nullptr : &*least;
+        return IsFull(route, *least) ? nullptr : &*least;
       }
     }
     Link link{.connection = route.trust_idle ? servers_.TakeIdle(*route.server) : nullptr};
@@ -229,7 +244,10 @@ class Exchange {
     link.owed.pop_front();
     link.owed_bytes -= request.bytes;
     link.maybe_stale = false;
-    if (!std::exchange(route.answered, true)) servers_.ReportAnswer(*route.server);
+    if (!std::exchange(route.answered, true)) {
+      servers_.ReportAnswer(*route.server);
+      if (!batch_.reads) servers_.ReportRoundTrip(*route.server, SteadyClock::now() - route.start);
+    }
     if (request.kind == Kind::kAsking) return;
     if (request.kind == Kind::kMap) servers_.LearnMap(*route.server, reply.value);
 

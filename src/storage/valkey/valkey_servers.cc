@@ -158,6 +158,17 @@ absl::Status ValkeyServers::Admit(Server& server) {
   return absl::OkStatus();
 }
 
+// A busy server is no farther away, so the estimate rises slowly.
+void ValkeyServers::ReportRoundTrip(Server& server, SteadyClock::duration sample) {
+  const MutexLock lock(mutex_);
+  server.round_trip_ = std::min(sample, server.round_trip_.value_or(sample) * 5 / 4);
+}
+
+std::optional<SteadyClock::duration> ValkeyServers::RoundTrip(const Server& server) {
+  const MutexLock lock(mutex_);
+  return server.round_trip_;
+}
+
 void ValkeyServers::ReportAnswer(Server& server) {
   {
     const MutexLock lock(mutex_);

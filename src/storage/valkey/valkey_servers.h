@@ -42,6 +42,7 @@ class ValkeyServers {
     SteadyClock::time_point silence_end_;
     // Connections opened before this may lead to a server that has lost the address.
     SteadyClock::time_point retired_;
+    std::optional<SteadyClock::duration> round_trip_;
   };
 
   struct Redirect {
@@ -69,6 +70,10 @@ class ValkeyServers {
   // back-off, and the others get the failure at once.
   absl::Status Admit(Server& server);
   void ReportAnswer(Server& server);
+  // The time to the first reply of a call that reads no page.
+  void ReportRoundTrip(Server& server, SteadyClock::duration sample);
+  // About the shortest of late, if any is known.
+  std::optional<SteadyClock::duration> RoundTrip(const Server& server);
   // Returns `failure` with the server's name. `silent` failures cost a time-out each, and so are
   // tried again no sooner than that.
   absl::Status ReportFailure(Server& server, const absl::Status& failure, bool silent);
