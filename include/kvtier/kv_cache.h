@@ -16,37 +16,21 @@
 #include "kvtier/prefetch.h"
 #include "kvtier/sequence.h"
 #include "kvtier/step.h"
+#include "kvtier/storage_options.h"
 #include "kvtier/transfer_engine.h"
 
 namespace kvtier {
 
 namespace internal {
-struct CacheState;
+class CacheRoot;
 }
 
-// When a full page is backed up. Those of its ancestors that the host lacks go with it.
+// When a full page is backed up. Those of its ancestors that the host lacks go with it. If the host
+// pool is no larger than the device pool, only kWriteBack sends any that were backed up before.
 enum class BackupPolicy {
   kWriteThrough,  // when it is committed
   kWriteBack,     // when the device evicts it
   kSelective,     // when a second request uses it on the device
-};
-
-// The tier below the host. Pages go to it in the background once they have been backed up, and
-// come back through StartPrefetch. A store that is slow, full or down costs only misses.
-struct StorageOptions {
-  // None by default. It needs a kPageMajor host pool, and may serve several caches. It is called
-  // on the cache's own threads, and must not call the cache or own one of its handles.
-  std::shared_ptr<PageStore> store{};
-  // How many pages may wait to be stored; more are dropped. Waiting holds no page. 0 stands for
-  // twice the host pool's pages.
-  int64_t max_queued_pages = 0;
-  // How many fetched host pages all untaken prefetches may hold; a fetch ends early at this quota.
-  // 0 stands for half the host pool.
-  int64_t max_prefetch_pages = 0;
-  // For each call to the store. At most an hour.
-  absl::Duration timeout = absl::Seconds(10);
-  // How many requests are fetched at a time, up to 64.
-  int fetch_threads = 2;
 };
 
 struct KvCacheOptions {
@@ -68,7 +52,7 @@ struct KvCacheOptions {
 // the same calls stay alike. With a store that still holds for the device, but what the host has
 // depends on timing: ranks must then agree on each hit's length and on whether Suspend succeeded.
 //
-// Calls queue work and return; only Drain and Prefetch::Take wait for it. Bad input changes
+// Calls queue work and return; only Drain, Flush and a Prefetch wait for it. Bad input changes
 // nothing. Once a transfer has ended with an error, the device counts as failed: calls that would
 // find or compute pages return that error, and handles can still be dropped.
 //
@@ -110,15 +94,21 @@ class KvCache {
   // The device pages that Prepare could have now: the free ones and the evictable ones.
   int64_t available_pages() const;
 
-  // From now on, matches find only pages computed under `version`. Clears both tiers. Sequences
-  // that have begun keep their pages and may go on, but nothing more of theirs is cached.
+  // From now on, matches find only pages computed under `version`. The others count as free at
+  // once, and leave as their room is needed. Sequences that have begun keep their pages and may go
+  // on, but nothing more of theirs is cached.
   absl::Status SetWeightsVersion(const std::string& version) const;
   // Removes the tier's pages, without backing them up, except those that a handle holds or that are
   // being stored.
   absl::Status Clear(Tier tier) const;
   // Blocks until the transfers, stores and fetches queued so far have ended, or returns
-  // DeadlineExceeded.
+  // DeadlineExceeded. It does not wait for a fetch that waits at the quota.
   absl::Status Drain(absl::Duration timeout = absl::InfiniteDuration()) const;
+  // Backs up every cached page that only the device has, and blocks until the stores have all that
+  // the device has: call it before an engine stops. With a store the host may be of any size.
+  // Otherwise says what was left out: ResourceExhausted if the host had no room, Unavailable if a
+  // store refused pages, or DeadlineExceeded.
+  absl::Status Flush(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   CacheStats stats() const;
   // Empties the feed of events.
@@ -129,9 +119,9 @@ class KvCache {
 
  private:
   friend struct internal::Access;
-  explicit KvCache(std::shared_ptr<internal::CacheState> impl) : impl_(std::move(impl)) {}
+  explicit KvCache(std::shared_ptr<internal::CacheRoot> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<internal::CacheState> impl_;
+  std::shared_ptr<internal::CacheRoot> impl_;
 };
 
 }  // namespace kvtier

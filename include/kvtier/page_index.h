@@ -13,7 +13,7 @@
 namespace kvtier {
 
 namespace internal {
-struct PageIndexState;
+class PageIndexState;
 }
 
 enum class EvictionPolicy {

@@ -12,21 +12,29 @@ namespace internal {
 class PrefetchState;
 }
 
-// A queued request whose pages are being fetched from storage into host pages, which it holds.
-// Dropping it stops the fetch without blocking; what has come stays cached. It keeps its cache
-// alive. Move-only; `Prefetch()` and a moved-from one are empty. Thread-safe.
+// A queued request whose pages are being fetched from storage into host pages, which it holds
+// unless a backup needs the room. Dropping it stops the fetch without blocking; what has come stays
+// cached. It keeps its cache alive. Move-only; `Prefetch()` and a moved-from one are empty.
+// Thread-safe.
 class Prefetch {
  public:
   Prefetch() = default;
   Prefetch(Prefetch&&) = default;
   Prefetch& operator=(Prefetch&&) = default;
 
-  // Whether Take would not have to wait.
+  // Whether waiting would bring nothing more. One that waits at the quota is not done, unless it
+  // fills the quota alone, or no room has been made for StorageOptions::timeout.
   bool done() const;
+  // Blocks until it is done, without taking it, or returns DeadlineExceeded.
+  absl::Status Await(absl::Duration timeout = absl::InfiniteDuration()) const;
+  // Its request is the next to be admitted. From now on the fetch goes first, has no quota and
+  // gives way to nobody, and it also brings what memory has lost since it began. Does not block.
+  void Expedite() const;
 
-  // Waits up to `timeout` for the fetch, stops it, and matches the request as KvCache::Match does.
-  // So a zero timeout takes what has arrived, and an infinite one all that can be had. A page that
-  // storage fails to deliver only ends the hit. FailedPrecondition on a second call.
+  // Expedites the fetch and waits up to `timeout` for it, stops it, and matches the request as
+  // KvCache::Match does. So a zero timeout takes what has arrived, and an infinite one all that can
+  // be had. A page that storage fails to deliver only ends the hit. FailedPrecondition on a second
+  // call.
   absl::StatusOr<Prefix> Take(absl::Duration timeout) const;
 
  private:

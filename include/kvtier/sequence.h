@@ -12,7 +12,7 @@
 namespace kvtier {
 
 namespace internal {
-class SequenceState;
+class LiveRequest;
 }
 
 // The leading tokens of a request that need no compute, by the fastest tier that has them.
@@ -42,9 +42,9 @@ class Prefix {
 
  private:
   friend struct internal::Access;
-  explicit Prefix(std::shared_ptr<internal::SequenceState> impl) : impl_(std::move(impl)) {}
+  explicit Prefix(std::shared_ptr<internal::LiveRequest> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<internal::SequenceState> impl_;
+  std::shared_ptr<internal::LiveRequest> impl_;
 };
 
 // A running request: its token ids, and pages for the tokens computed so far. Dropping it ends the
@@ -91,9 +91,9 @@ class Sequence {
 
  private:
   friend struct internal::Access;
-  explicit Sequence(std::shared_ptr<internal::SequenceState> impl) : impl_(std::move(impl)) {}
+  explicit Sequence(std::shared_ptr<internal::LiveRequest> impl) : impl_(std::move(impl)) {}
 
-  std::shared_ptr<internal::SequenceState> impl_;
+  std::shared_ptr<internal::LiveRequest> impl_;
 };
 
 }  // namespace kvtier

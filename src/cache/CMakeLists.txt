@@ -1,4 +1,4 @@
 target_sources(kvtier PRIVATE
-  backup_batch.cc cache_state.cc cache_tier.cc kv_cache.cc prefetch.cc
-  prepare_step.cc sequence.cc sequence_state.cc step.cc step_state.cc storage_tier.cc
-  transfer_monitor.cc)
+  backup_batch.cc cache_state.cc device_link.cc flush.cc kv_cache.cc layer_group.cc live_request.cc
+  open_step.cc page_table.cc prefetch.cc prefetch_state.cc request.cc sequence.cc step.cc
+  step_pages.cc step_state.cc transfer_monitor.cc)

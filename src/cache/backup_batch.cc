@@ -1,162 +1,108 @@
 #include "cache/backup_batch.h"
 
 #include <algorithm>
-#include <deque>
+#include <cassert>
+#include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/time/clock.h"
-#include "cache/sequence_state.h"
 #include "core/log.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
 
-int64_t BackupBatch::FindRoom(int64_t pages, const Chain* except) {
-  const auto room = [&] { return cache_.host.available() - std::ssize(sources_); };
-  for (SequenceState* sequence : cache_.sequences) {
-    if (room() >= pages) break;
-    if (&sequence->host != except) sequence->YieldHostPages();
+// Each addition takes its own pages, so that the single pages of a decode step fill holes and cut
+// no long run.
+const Claim& BackupBatch::Add(const KeyRun& run, absl::Span<const EntryId> sources,
+                              Displace displace, SpareChains::Offer* holder) {
+  assert(sources.size() >= run.keys.size());
+  const auto make_room = [&](int64_t pages) {
+    if (displace == Displace::kNobody) return;
+    group_.host_tier().spares().GiveWay(pages, SpareChains::Kind::kPrefetch);
+  };
+  additions_.push_back({Claim::Reserve(group_.host(), run, make_room), holder});
+  const Claim& claim = additions_.back().claim;
+  for (const int64_t page : claim.positions()) sources_.push_back(sources[page - run.first]);
+  return claim;
+}
+
+absl::StatusOr<OwnedPages> BackupBatch::Park(absl::Span<const PageId> sources,
+                                             const FenceSet& writes) {
+  assert(parked_from_.empty());
+  if (sources.empty()) return OwnedPages();
+  group_.host().MakeRoom(std::ssize(sources));
+  KVTIER_ASSIGN_OR_RETURN(OwnedPages pages, group_.host().Take(std::ssize(sources)));
+  parked_from_.assign(sources.begin(), sources.end());
+  parked_to_.assign(pages.ids().begin(), pages.ids().end());
+  for (const FencePtr& write : writes) waits_.Add(write);
+  return pages;
+}
+
+absl::StatusOr<FencePtr> BackupBatch::Queue() {
+  if (sources_.empty() && parked_from_.empty()) return FencePtr();
+  PageTier& device = group_.device();
+  PageTier& host = group_.host();
+  std::vector<PageId> from = device.PagesOf(sources_);
+  std::vector<PageId> to;
+  to.reserve(from.size() + parked_to_.size());
+  for (const Addition& addition : additions_) {
+    for (const EntryId id : addition.claim.entries()) to.push_back(host[id].page());
   }
-  return std::clamp<int64_t>(room(), 0, pages);
+  from.insert(from.end(), parked_from_.begin(), parked_from_.end());
+  to.insert(to.end(), parked_to_.begin(), parked_to_.end());
+  device.CollectWrites(sources_, waits_);
+  host.CollectUses(to, waits_);
+  KVTIER_ASSIGN_OR_RETURN(FencePtr end, group_.link().Backup(group_.engine(), from, to, waits_));
+  device.NoteUse(from, end);
+  // Later backups are in order anyway, but fetches are not, and the pool may outlive the cache.
+  host.NoteUse(to, end);
+  return end;
 }
 
-int64_t BackupBatch::ProbeRoom(int64_t pages, const Chain* except) {
-  const auto room = [&] { return std::min(pages, cache_.host.available() - std::ssize(sources_)); };
-  std::vector<EntryId> let_go;
-  for (const SequenceState* sequence : cache_.sequences) {
-    if (room() == pages) break;
-    if (&sequence->host == except || sequence->host.empty() || !sequence->resident()) continue;
-    cache_.host.table().Unhold(let_go.emplace_back(sequence->host.back()));
-  }
-  const int64_t found = room();
-  for (const EntryId id : let_go) cache_.host.table().Hold(id);
-  return found;
-}
-
-void BackupBatch::AddPiece(int64_t pages) {
-  cache_.host.Free(cache_.host.EvictFor(std::ssize(sources_) + pages));
-  pieces_.push_back(pages);
-}
-
-void BackupBatch::Add(Chain& host, absl::Span<const PageKey> keys,
-                      absl::Span<const EntryId> sources, bool may_displace) {
-  CacheTier& tier = cache_.host;
-  const int64_t first = std::ssize(host);
-  const int64_t missing = std::max<int64_t>(0, std::ssize(keys) - first);
-  const int64_t count =
-      may_displace ? FindRoom(missing, &host)
-                   : std::clamp<int64_t>(tier.available() - std::ssize(sources_), 0, missing);
-  if (count > 0) {
-    AddPiece(count);
-    cache_.device.CollectWrites(sources.subspan(first, count), source_writes_);
-    const std::vector<PageId> pages = cache_.device.PagesOf(sources.subspan(first, count));
-    sources_.insert(sources_.end(), pages.begin(), pages.end());
-    tier.Reserve(host, keys.subspan(first, count));
-    entries_.insert(entries_.end(), host.begin() + first, host.end());
-  }
-  if (host.empty()) return;
-  tier.table().Hold(host.back());
-  chains_.emplace_back(&host, host.back());
-}
-
-void BackupBatch::Park(SequenceState& sequence, int64_t first) {
-  const auto pages = absl::MakeSpan(sequence.pages).subspan(first);
-  if (pages.empty()) return;
-  AddPiece(std::ssize(pages));
-  sources_.insert(sources_.end(), pages.begin(), pages.end());
-  // A partial page is the sequence's own work, or an entry that it was rolled back into.
-  if (sequence.last_use) source_writes_.push_back({sequence.last_use, std::nullopt});
-  cache_.device.CollectWrites(absl::MakeSpan(sequence.device).subspan(first), source_writes_);
-  parking_ = &sequence;
-}
-
-absl::Status BackupBatch::Start() {
-  absl::Status status = sources_.empty() ? absl::OkStatus() : Queue();
-  EntryTable& table = cache_.host.table();
-  for (const auto& [chain, end] : chains_) {
-    if (!status.ok()) {
-      const auto has_page = [&](EntryId id) { return table[id].page != kNoPage; };
-      cache_.host.Shrink(*chain, std::count_if(chain->begin(), chain->end(), has_page));
+absl::StatusOr<FencePtr> BackupBatch::Start() {
+  absl::StatusOr<FencePtr> end = Queue();
+  if (end.ok()) {
+    if (group_.backs_up_once()) group_.device().MarkBackedUp(sources_);
+    for (auto& [claim, holder] : additions_) {
+      group_.host_tier().writer().Store(claim.entries(), *end);
+      Chain chain = std::move(claim).Publish(*end);
+      holder != nullptr ? holder->Join(std::move(chain)) : published_.push_back(std::move(chain));
     }
-    table.Unhold(end);
   }
-  if (!status.ok()) {
-    for (auto id = entries_.rbegin(); id != entries_.rend(); ++id) table.Erase(*id);
-  }
-  return status;
+  additions_.clear();
+  return end;
 }
 
 void BackupBatch::StartOrDrop() {
-  const absl::Status status = Start();
+  if (additions_.empty()) return;
+  const absl::Status status = Start().status();
   if (status.ok()) return;
-  cache_.dropped_backups += std::ssize(sources_);
+  group_.CountDroppedBackups(std::ssize(sources_));
   Log(LogLevel::kWarning,
       absl::StrCat("dropped a backup of ", sources_.size(), " pages: ", status.message()));
 }
 
-absl::StatusOr<Transfer> BackupBatch::AllocateAndBackUp(std::vector<PageId>& pages) {
-  for (const Write& write : source_writes_) {
-    KVTIER_RETURN_IF_ERROR(cache_.backend.Wait(cache_.backup_gate, write.end));
-  }
-  // Piece by piece, so that the single pages of a decode step fill holes and cut no long run.
-  for (const int64_t count : pieces_) {
-    KVTIER_ASSIGN_OR_RETURN(const std::vector<PageId> piece,
-                            cache_.host.allocator().Allocate(count, cache_.backup_gate));
-    pages.insert(pages.end(), piece.begin(), piece.end());
-  }
-  return cache_.engine.Backup(sources_, pages, cache_.backup_gate);
-}
-
-absl::Status BackupBatch::Queue() {
-  const absl::Time queued = absl::Now();
-  CacheTier& host = cache_.host;
-  std::vector<PageId> pages;
-  const absl::StatusOr<Transfer> backup = AllocateAndBackUp(pages);
-  if (!backup.ok()) {
-    host.allocator().Release(pages).IgnoreError();
-    return backup.status();
-  }
-  cache_.monitor->Watch(*backup, Direction::kBackup, queued);
-
-  // Later backups are in order anyway, but the host pool may outlive the cache.
-  const EventPtr end = EndOf(*backup);
-  cache_.device.allocator().NoteUse(sources_, end);
-  host.allocator().NoteUse(pages, end);
-  host.Fill(entries_, pages, host.AddWrite({end, std::nullopt}));
-  if (cache_.storage) cache_.storage->Store(entries_, end);
-  if (parking_ != nullptr) {
-    parking_->parked.assign(pages.begin() + std::ssize(entries_), pages.end());
-    parking_->parked_write = end;
-  }
-  return absl::OkStatus();
-}
-
-void WriteBack(CacheState& cache, absl::Span<const EntryId> victims) {
-  const EntryTable& device = cache.device.table();
-  BackupBatch backup(cache);
-  std::deque<Chain> chains;
+void WriteBack(LayerGroup& group, absl::Span<const EntryId> victims) {
+  const PageTier& device = group.device();
+  PageTier& host = group.host();
+  BackupBatch backup(group);
   absl::flat_hash_set<EntryId> unplaced;
   for (const EntryId victim : victims) {
     if (!unplaced.contains(victim)) {
-      if (cache.host.table().Find(device[victim].key()) != kNoEntry) continue;
+      if (host.table().Find(device[victim].key()) != kNoEntry) continue;
       std::vector<EntryId> path;
       for (EntryId id = victim; id != kNoEntry; id = device[id].parent()) path.push_back(id);
-      std::reverse(path.begin(), path.end());
-      std::vector<PageKey> keys;
-      keys.reserve(path.size());
-      for (const EntryId id : path) keys.push_back(device[id].key());
-
-      Chain& chain = chains.emplace_back();
-      cache.host.Attach(chain, keys);
-      const size_t present = chain.size();
-      backup.Add(chain, keys, path, /*may_displace=*/true);
-      cache.host.table().Use(absl::MakeSpan(chain).subspan(present));
-      unplaced.insert(path.begin() + std::ssize(chain), path.end());
+      std::ranges::reverse(path);
+      const std::vector<PageKey> keys = device.KeysOf(path);
+      const int64_t present = host.CountRun(keys);
+      const Claim& claim =
+          backup.Add(KeyRun::Of(keys, present, std::ssize(keys), group.generation()),
+                     absl::MakeSpan(path).subspan(present), BackupBatch::Displace::kSpares);
+      host.Use(claim.entries());
+      unplaced.insert(path.begin() + claim.end(), path.end());
     }
-    if (unplaced.contains(victim)) ++cache.dropped_backups;
+    if (unplaced.contains(victim)) group.CountDroppedBackups(1);
   }
   backup.StartOrDrop();
-  for (Chain& chain : chains) cache.host.Shrink(chain, 0);
 }
 
 }  // namespace kvtier::internal

@@ -1,57 +1,58 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
+#include <list>
 #include <vector>
 
-#include "cache/cache_state.h"
+#include "cache/layer_group.h"
+#include "tier/claim.h"
+#include "tier/owned_pages.h"
+#include "tier/spare_chains.h"
 
 namespace kvtier::internal {
 
-// Gathers device pages into one backup. It lives under the cache's lock, and once anything has
-// been added it must be started before the lock is let go.
+// Gathers device pages into one backup, and holds their host entries until it is dropped. All its
+// calls need the cache's lock, which is kept from the first addition to the start.
 class BackupBatch {
  public:
-  explicit BackupBatch(CacheState& cache) : cache_(cache) {}
+  // Whether running requests and prefetches give up host pages for an addition.
+  enum class Displace : bool { kNobody, kSpares };
 
-  // How many of `pages` more the host can take, after resident sequences, oldest first, have
-  // yielded their pages as far as needed. The owner of `except` keeps its pages.
-  int64_t FindRoom(int64_t pages, const Chain* except);
-  // What FindRoom would answer, but nobody yields.
-  int64_t ProbeRoom(int64_t pages, const Chain* except);
+  explicit BackupBatch(LayerGroup& group) : group_(group) {}
 
-  // Extends `host` along `keys` with copies of the device entries `sources`, as far as there is
-  // room. `host` is attached as far as it goes, and must stay in place until the start.
-  void Add(Chain& host, absl::Span<const PageKey> keys, absl::Span<const EntryId> sources,
-           bool may_displace);
-  // Adds a sequence's pages from `first` on, which become its parked pages. There is room.
-  void Park(SequenceState& sequence, int64_t first);
+  // Adds the pages of `run` that the host lacks, as far as there is room. `sources` are the run's
+  // device entries, which stay readable until the start. Then `holder`, unless null, is joined by
+  // what the host has of the run.
+  const Claim& Add(const KeyRun& run, absl::Span<const EntryId> sources, Displace displace,
+                   SpareChains::Offer* holder = nullptr);
+  // Adds device pages that are no entries, to be copied after `writes`. The host has room. Returns
+  // the pages that they go to, which are to be kept until the start. Call this at most once.
+  absl::StatusOr<OwnedPages> Park(absl::Span<const PageId> sources, const FenceSet& writes);
 
-  // Queues the backup. An error undoes the additions.
-  absl::Status Start();
+  // Queues the backup, and returns its end. An error undoes the additions.
+  absl::StatusOr<FencePtr> Start();
   // The same, but an error only counts the pages as dropped.
   void StartOrDrop();
 
  private:
-  absl::Status Queue();
-  absl::StatusOr<Transfer> AllocateAndBackUp(std::vector<PageId>& pages);
-  // Frees the host pages for one more piece.
-  void AddPiece(int64_t pages);
+  struct Addition {
+    Claim claim;
+    SpareChains::Offer* holder;
+  };
 
-  CacheState& cache_;
-  // The new host entries, parents first. They have no pages until the start.
-  std::vector<EntryId> entries_;
-  // The device pages of `entries_`, then those to be parked.
-  std::vector<PageId> sources_;
-  std::vector<Write> source_writes_;
-  // The length of each sequence's part of `sources_`.
-  std::vector<int64_t> pieces_;
-  // Each chain that was added to, and the end to which it grew, which the batch holds.
-  std::vector<std::pair<Chain*, EntryId>> chains_;
-  SequenceState* parking_ = nullptr;
+  absl::StatusOr<FencePtr> Queue();
+
+  LayerGroup& group_;
+  std::list<Addition> additions_;
+  // The device entry for each reserved one, in the order of the additions.
+  std::vector<EntryId> sources_;
+  std::vector<PageId> parked_from_;
+  std::vector<PageId> parked_to_;
+  FenceSet waits_;
+  std::vector<Chain> published_;
 };
 
 // Backs up the device entries that have just been evicted, with the ancestors that the host lacks.
-void WriteBack(CacheState& cache, absl::Span<const EntryId> victims);
+void WriteBack(LayerGroup& group, absl::Span<const EntryId> victims);
 
 }  // namespace kvtier::internal

@@ -1,90 +1,55 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
 #include <memory>
-#include <mutex>
-#include <vector>
+#include <string>
 
-#include "cache/cache_tier.h"
-#include "tier/event_feed.h"
-#include "cache/shared_pages.h"
-#include "cache/storage_tier.h"
-#include "cache/transfer_monitor.h"
-#include "core/access.h"
-#include "core/arithmetic.h"
-#include "kvtier/cache_ops.h"
+#include "cache/device_link.h"
+#include "cache/layer_group.h"
+#include "cache/request.h"
+#include "core/mutex.h"
 #include "kvtier/kv_cache.h"
-#include "runtime/backend.h"
+#include "tier/event_feed.h"
 
 namespace kvtier::internal {
 
-class SequenceState;
-class StepState;
+// What a KvCache and all its handles share, and the one lock that guards it, them and the tiers.
+// The keys' generation is always that of the layer group.
+class CacheState {
+ public:
+  static absl::StatusOr<std::shared_ptr<CacheState>> Create(const DevicePool& device_pool,
+                                                            const HostPool& host_pool,
+                                                            const KvCacheOptions& options);
 
-// Steps that were dropped while their stream was being captured, when no event can mark their end.
-// They keep the cache alive, so it is the KvCache handles that own the list.
-using DeferredSteps = std::vector<std::shared_ptr<StepState>>;
+  Mutex& mutex() const ABSL_LOCK_RETURNED(mutex_) { return mutex_; }
+  DeviceLink& link() const { return *link_; }
+  LayerGroup& group() const { return *group_; }
+  int64_t page_size() const { return group_->engine().device_pool().geometry().page_size(); }
 
-// What a KvCache and all its handles share.
-struct CacheState : std::enable_shared_from_this<CacheState> {
-  // The parts whose creation can fail.
-  struct Parts {
-    TransferEngine engine;
-    CacheOps ops;
-    OwnedStream backup_gate;
-    OwnedStream load_gate;
-    PageHasher hasher;
-    EntryTable device_table;
-    EntryTable host_table;
-  };
+  const KeyVersion& key_version() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return version_; }
+  void CountRequest(int64_t tokens, const Hit& hit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  CacheState(Parts parts, const KvCacheOptions& options);
+  // As KvCache's.
+  absl::Status SetWeightsVersion(const std::string& version) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Drain(absl::Duration timeout) const ABSL_LOCKS_EXCLUDED(mutex_);
+  CacheStats stats() const ABSL_LOCKS_EXCLUDED(mutex_);
+  CacheEvents TakeEvents() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // The pages that `tokens` take, the last one perhaps in part.
-  int64_t PagesFor(int64_t tokens) const { return DivideUp(tokens, page_size); }
+ private:
+  CacheState(const KvCacheOptions& options, const PageHasher& hasher)
+      : identity_(options.identity), version_{hasher}, feed_(options.max_events) {}
 
-  // The point behind what `stream` holds, for callers that cannot report an error. If none can be
-  // recorded, this waits for the stream instead and returns null.
-  EventPtr RecordOrWait(Stream stream);
-
-  const TransferEngine engine;
-  const CacheOps ops;
-  Backend& backend;
-  // A transfer runs behind the stream that it is given. These hold only the waits that transfers
-  // need, so that neither they nor the caller's stream wait for each other's business.
-  const OwnedStream backup_gate;
-  const OwnedStream load_gate;
-  const std::shared_ptr<TransferMonitor> monitor = std::make_shared<TransferMonitor>();
-  const int64_t page_size;
-  const BackupPolicy backup_policy;
-
-  // Guards all below, and the state of every sequence and step.
-  std::mutex mutex;
-  ModelIdentity identity;
-  PageHasher hasher;
-  // Counts changes of the weights version.
-  int64_t epoch = 0;
-  EventFeed feed;
-  CacheTier device;
-  CacheTier host;
-  SharedPages shared_pages;
-  std::weak_ptr<DeferredSteps> deferred_steps;
-  // Oldest first.
-  std::list<SequenceState*> sequences;
-
-  int64_t requests = 0;
-  int64_t input_tokens = 0;
-  Hit hits;
-  int64_t dropped_backups = 0;
-
-  // Null without a store. Last, so that its threads end before the rest is destroyed.
-  std::unique_ptr<StorageTier> storage;
+  mutable Mutex mutex_;
+  ModelIdentity identity_ ABSL_GUARDED_BY(mutex_);
+  KeyVersion version_ ABSL_GUARDED_BY(mutex_);
+  int64_t requests_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t input_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
+  Hit hits_ ABSL_GUARDED_BY(mutex_);
+  // The tiers add to it, under the lock.
+  EventFeed feed_;
+  // Set by Create.
+  std::unique_ptr<DeviceLink> link_;
+  std::unique_ptr<LayerGroup> group_;
 };
-
-inline EventPtr EndOf(const Transfer& transfer) {
-  const Event end = transfer;
-  return Access::Impl(end);
-}
 
 }  // namespace kvtier::internal

@@ -1,13 +1,13 @@
 #include "kvtier/kv_cache.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "absl/time/clock.h"
-#include "cache/cache_state.h"
+#include "cache/cache_root.h"
+#include "cache/flush.h"
+#include "cache/live_request.h"
 #include "cache/prefetch_state.h"
-#include "cache/sequence_state.h"
 #include "cache/step_state.h"
+#include "core/access.h"
 #include "core/status.h"
 
 namespace kvtier {
@@ -15,226 +15,159 @@ namespace {
 
 using internal::Access;
 using internal::CacheState;
-using internal::CheckRange;
-using internal::EntryTable;
 using internal::InvalidArgument;
-using internal::SequenceState;
+using internal::KeyVersion;
+using internal::LiveRequest;
+using internal::MutexLock;
+using internal::OpenStep;
 
-constexpr int64_t kMaxEvents = int64_t{1} << 24;
+struct HashedTokens {
+  KeyVersion version;
+  std::vector<PageKey> keys;
+};
 
-// Derives the keys of `tokens` outside the lock, which hashing would hold for most of a request's
-// time. Returns with the lock taken, and with keys of the current weights version.
-absl::StatusOr<std::unique_lock<std::mutex>> HashThenLock(CacheState& cache,
-                                                          absl::Span<const Token> tokens,
-                                                          const RequestScope& scope,
-                                                          std::vector<PageKey>& keys) {
+// Hashes outside the lock, which it would hold for most of a request's time. So the weights version
+// may have changed by the time that this returns.
+absl::StatusOr<HashedTokens> Hash(const CacheState& cache, absl::Span<const Token> tokens,
+                                  const RequestScope& scope) {
   KVTIER_RETURN_IF_ERROR(
-      CheckRange("the number of tokens", tokens.size(), 1, internal::kMaxTokens));
-  std::unique_lock lock(cache.mutex);
-  for (int64_t epoch = -1; epoch != cache.epoch;) {
-    epoch = cache.epoch;
-    const PageHasher hasher = cache.hasher;
-    lock.unlock();
-    KVTIER_ASSIGN_OR_RETURN(keys, hasher.Keys(tokens, scope));
-    lock.lock();
-  }
-  KVTIER_RETURN_IF_ERROR(cache.monitor->status());
-  return lock;
+      internal::CheckRange("the number of tokens", tokens.size(), 1, internal::kMaxTokens));
+  const KeyVersion version = [&] {
+    const MutexLock lock(cache.mutex());
+    return cache.key_version();
+  }();
+  KVTIER_ASSIGN_OR_RETURN(std::vector<PageKey> keys, version.hasher.Keys(tokens, scope));
+  KVTIER_RETURN_IF_ERROR(cache.link().status());
+  return HashedTokens{version, std::move(keys)};
+}
+
+absl::StatusOr<std::shared_ptr<LiveRequest>> NewRequest(const std::shared_ptr<CacheState>& cache,
+                                                        absl::Span<const Token> tokens,
+                                                        const RequestScope& scope) {
+  KVTIER_ASSIGN_OR_RETURN(HashedTokens hashed, Hash(*cache, tokens, scope));
+  return std::make_shared<LiveRequest>(
+      cache,
+      internal::Request(tokens, scope, hashed.version, std::move(hashed.keys), cache->page_size()));
 }
 
 absl::StatusOr<Prefix> HoldPrefix(const std::shared_ptr<CacheState>& cache,
                                   absl::Span<const Token> tokens, const RequestScope& scope,
                                   int64_t tokens_to_leave) {
-  std::vector<PageKey> keys;
-  KVTIER_ASSIGN_OR_RETURN(std::unique_lock lock, HashThenLock(*cache, tokens, scope, keys));
-  auto state = std::make_shared<SequenceState>(cache->shared_from_this(), scope);
-  state->keys = std::move(keys);
-  state->Match((std::ssize(tokens) - tokens_to_leave) / cache->page_size);
-  lock.unlock();
-  state->tokens.assign(tokens.begin(), tokens.end());
-  return Access::Make<Prefix>(std::move(state));
-}
-
-void ClearHost(CacheState& cache) {
-  for (SequenceState* sequence : cache.sequences) sequence->YieldHostPages();
-  cache.host.Clear();
+  KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<LiveRequest> live,
+                          NewRequest(cache, tokens, scope));
+  const MutexLock lock(cache->mutex());
+  KVTIER_RETURN_IF_ERROR(live->Match((std::ssize(tokens) - tokens_to_leave) / cache->page_size()));
+  return Access::Make<Prefix>(live);
 }
 
 }  // namespace
 
 absl::StatusOr<KvCache> KvCache::Create(const DevicePool& device_pool, const HostPool& host_pool,
                                         const KvCacheOptions& options) {
-  KVTIER_RETURN_IF_ERROR(CheckRange("max_events", options.max_events, 0, kMaxEvents));
-  KVTIER_RETURN_IF_ERROR(CheckRange("backup", static_cast<int>(options.backup), 0,
-                                    static_cast<int>(BackupPolicy::kSelective)));
-  if (options.storage.store && options.identity.model.empty()) {
-    return internal::InvalidArgument(
-        "identity.model is empty; a cache with a store needs it, or models of one shape would get "
-        "each other's pages");
-  }
-  const KvGeometry& geometry = device_pool.geometry();
-  KVTIER_ASSIGN_OR_RETURN(const PageHasher hasher, PageHasher::Create(options.identity, geometry));
-  KVTIER_ASSIGN_OR_RETURN(
-      EntryTable device_table,
-      EntryTable::Create(device_pool.pages(), geometry.page_size(), options.eviction));
-  KVTIER_ASSIGN_OR_RETURN(
-      EntryTable host_table,
-      EntryTable::Create(host_pool.pages(), geometry.page_size(), options.eviction));
-  KVTIER_ASSIGN_OR_RETURN(TransferEngine engine,
-                          TransferEngine::Create(device_pool, host_pool, options.transfer));
-  KVTIER_ASSIGN_OR_RETURN(CacheOps ops, CacheOps::Create(device_pool.device()));
-  internal::Backend& backend = *Access::Impl(device_pool.device());
-  KVTIER_ASSIGN_OR_RETURN(
-      OwnedStream backup_gate,
-      backend.CreateStream(internal::StreamPriority::kNormal, "kvtier backup gate"));
-  KVTIER_ASSIGN_OR_RETURN(
-      OwnedStream load_gate,
-      backend.CreateStream(internal::StreamPriority::kNormal, "kvtier load gate"));
-  auto state = std::make_shared<CacheState>(
-      CacheState::Parts{std::move(engine), std::move(ops), std::move(backup_gate),
-                        std::move(load_gate), hasher, std::move(device_table),
-                        std::move(host_table)},
-      options);
-  if (options.storage.store) {
-    KVTIER_ASSIGN_OR_RETURN(state->storage, internal::StorageTier::Create(*state, options.storage));
-  }
-  // The handles own the state and the deferred steps. All else points to the state alone.
-  const auto owner =
-      std::make_shared<std::pair<std::shared_ptr<CacheState>, internal::DeferredSteps>>(
-          state, internal::DeferredSteps());
-  state->deferred_steps = std::shared_ptr<internal::DeferredSteps>(owner, &owner->second);
-  return KvCache(std::shared_ptr<CacheState>(owner, state.get()));
+  KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<CacheState> state,
+                          CacheState::Create(device_pool, host_pool, options));
+  return KvCache(std::make_shared<internal::CacheRoot>(std::move(state)));
 }
 
 absl::StatusOr<Prefetch> KvCache::StartPrefetch(absl::Span<const Token> tokens,
                                                 const RequestScope& scope) const {
-  std::vector<PageKey> keys;
-  KVTIER_ASSIGN_OR_RETURN(const std::unique_lock lock, HashThenLock(*impl_, tokens, scope, keys));
-  auto request = std::make_shared<SequenceState>(impl_->shared_from_this(), scope);
-  request->tokens.assign(tokens.begin(), tokens.end());
-  request->keys = std::move(keys);
-  return Access::Make<Prefetch>(std::make_shared<internal::PrefetchState>(std::move(request)));
+  KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<LiveRequest> live,
+                          NewRequest(impl_->state(), tokens, scope));
+  return Access::Make<Prefetch>(std::make_shared<internal::PrefetchState>(std::move(live)));
 }
 
 absl::StatusOr<Prefix> KvCache::Match(absl::Span<const Token> tokens,
                                       const RequestScope& scope) const {
-  return HoldPrefix(impl_, tokens, scope, /*tokens_to_leave=*/1);
+  return HoldPrefix(impl_->state(), tokens, scope, /*tokens_to_leave=*/1);
 }
 
 absl::StatusOr<Prefix> KvCache::Pin(absl::Span<const Token> tokens,
                                     const RequestScope& scope) const {
-  return HoldPrefix(impl_, tokens, scope, /*tokens_to_leave=*/0);
+  return HoldPrefix(impl_->state(), tokens, scope, /*tokens_to_leave=*/0);
 }
 
 absl::StatusOr<Hit> KvCache::Lookup(absl::Span<const Token> tokens,
                                     const RequestScope& scope) const {
-  std::vector<PageKey> keys;
-  KVTIER_ASSIGN_OR_RETURN(const std::unique_lock lock, HashThenLock(*impl_, tokens, scope, keys));
-  keys.resize((tokens.size() - 1) / impl_->page_size);
-  std::vector<internal::EntryId> found;
-  impl_->device.table().FindRun(keys, found);
-  const int64_t on_device = std::ssize(found);
-  impl_->host.table().FindRun(absl::MakeSpan(keys).subspan(on_device), found);
-  return Hit{on_device * impl_->page_size, (std::ssize(found) - on_device) * impl_->page_size};
+  const CacheState& cache = *impl_->state();
+  const int64_t page_size = cache.page_size();
+  while (true) {
+    KVTIER_ASSIGN_OR_RETURN(const HashedTokens hashed, Hash(cache, tokens, scope));
+    const auto keys = absl::MakeSpan(hashed.keys).first((tokens.size() - 1) / page_size);
+    const MutexLock lock(cache.mutex());
+    if (hashed.version.generation != cache.key_version().generation) continue;
+    const int64_t on_device = cache.group().device().CountRun(keys);
+    const int64_t on_host = cache.group().host().CountRun(keys.subspan(on_device));
+    return Hit{on_device * page_size, on_host * page_size};
+  }
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the prefix is consumed.
 absl::StatusOr<Sequence> KvCache::Begin(Prefix prefix) const {
-  const std::shared_ptr<SequenceState>& state = Access::Impl(prefix);
-  if (!state) return InvalidArgument("prefix is empty");
-  if (state->cache != impl_) return InvalidArgument("prefix belongs to another cache");
-  const std::lock_guard lock(impl_->mutex);
-  KVTIER_RETURN_IF_ERROR(impl_->monitor->status());
-  if (state->epoch != impl_->epoch) {
-    return absl::FailedPreconditionError("the weights version has changed; match the tokens again");
-  }
-  state->Begin();
-  return Access::Make<Sequence>(state);
+  const std::shared_ptr<LiveRequest>& live = Access::Impl(prefix);
+  if (!live) return InvalidArgument("prefix is empty");
+  if (live->cache() != impl_->state()) return InvalidArgument("prefix belongs to another cache");
+  const MutexLock lock(impl_->state()->mutex());
+  KVTIER_RETURN_IF_ERROR(live->Begin());
+  return Access::Make<Sequence>(live);
 }
 
 absl::StatusOr<Step> KvCache::Prepare(absl::Span<const StepItem> batch, Stream stream) const {
-  internal::AbandonDeferredSteps(*impl_, stream);
-  const auto step = std::make_shared<internal::StepState>(impl_->shared_from_this(), stream);
-  step->rows.reserve(batch.size());
+  const std::shared_ptr<CacheState>& cache = impl_->state();
+  impl_->deferred_steps()->Abandon(stream);
+  std::vector<OpenStep::Row> rows;
+  rows.reserve(batch.size());
   for (size_t i = 0; i < batch.size(); ++i) {
     if (batch[i].sequence == nullptr || !Access::Impl(*batch[i].sequence)) {
       return InvalidArgument("batch[", i, "] is an empty sequence");
     }
-    const std::shared_ptr<SequenceState>& state = Access::Impl(*batch[i].sequence);
-    if (state->cache != impl_) return InvalidArgument("batch[", i, "] belongs to another cache");
-    step->rows.push_back({state, batch[i].tokens});
+    const std::shared_ptr<LiveRequest>& live = Access::Impl(*batch[i].sequence);
+    if (live->cache() != cache) return InvalidArgument("batch[", i, "] belongs to another cache");
+    rows.push_back({live, batch[i].tokens});
   }
-  const std::lock_guard lock(impl_->mutex);
-  KVTIER_RETURN_IF_ERROR(internal::PrepareStep(*step));
-  return Access::Make<Step>(step);
+  auto step = std::make_unique<OpenStep>(cache, std::move(rows), stream);
+  {
+    const MutexLock lock(cache->mutex());
+    KVTIER_RETURN_IF_ERROR(step->Open());
+  }
+  return Access::Make<Step>(
+      std::make_shared<internal::StepState>(cache, impl_->deferred_steps(), std::move(step)));
 }
 
 int64_t KvCache::available_pages() const {
-  const std::lock_guard lock(impl_->mutex);
-  return impl_->device.available();
+  const MutexLock lock(impl_->state()->mutex());
+  return impl_->state()->group().device().available();
 }
 
 absl::Status KvCache::SetWeightsVersion(const std::string& version) const {
-  const std::lock_guard lock(impl_->mutex);
-  if (version == impl_->identity.weights_version) return absl::OkStatus();
-  ModelIdentity identity = impl_->identity;
-  identity.weights_version = version;
-  KVTIER_ASSIGN_OR_RETURN(impl_->hasher, PageHasher::Create(identity, device_pool().geometry()));
-  impl_->identity = std::move(identity);
-  ++impl_->epoch;
-  impl_->device.Clear();
-  ClearHost(*impl_);
-  return absl::OkStatus();
+  return impl_->state()->SetWeightsVersion(version);
 }
 
 absl::Status KvCache::Clear(Tier tier) const {
-  const std::lock_guard lock(impl_->mutex);
+  const MutexLock lock(impl_->state()->mutex());
   switch (tier) {
     case Tier::kDevice:
-      impl_->device.Clear();
+      impl_->state()->group().device().Clear();
       return absl::OkStatus();
     case Tier::kHost:
-      ClearHost(*impl_);
+      impl_->state()->group().ClearHost();
       return absl::OkStatus();
   }
   return InvalidArgument("tier is ", static_cast<int>(tier), "; it must be kDevice or kHost");
 }
 
-absl::Status KvCache::Drain(absl::Duration timeout) const {
-  const absl::Time start = absl::Now();
-  if (impl_->storage) {
-    std::unique_lock lock(impl_->mutex);
-    if (!impl_->storage->Drain(lock, timeout)) {
-      return absl::DeadlineExceededError("stores or fetches are still running");
-    }
-  }
-  return impl_->monitor->Drain(timeout - (absl::Now() - start));
+absl::Status KvCache::Drain(absl::Duration timeout) const { return impl_->state()->Drain(timeout); }
+
+absl::Status KvCache::Flush(absl::Duration timeout) const {
+  return internal::Flush(*impl_->state(), timeout);
 }
 
-CacheStats KvCache::stats() const {
-  CacheStats stats;
-  stats.transfers = impl_->engine.stats();
-  stats.backup_latency = impl_->monitor->latency(Direction::kBackup);
-  stats.load_latency = impl_->monitor->latency(Direction::kLoad);
-  const std::lock_guard lock(impl_->mutex);
-  stats.requests = impl_->requests;
-  stats.input_tokens = impl_->input_tokens;
-  stats.device = impl_->device.stats();
-  stats.device.hit_tokens = impl_->hits.device_tokens;
-  stats.host = impl_->host.stats();
-  stats.host.hit_tokens = impl_->hits.host_tokens;
-  if (impl_->storage) stats.storage = impl_->storage->stats();
-  stats.storage.hit_tokens = impl_->hits.storage_tokens;
-  stats.dropped_backups = impl_->dropped_backups;
-  return stats;
+CacheStats KvCache::stats() const { return impl_->state()->stats(); }
+CacheEvents KvCache::TakeEvents() const { return impl_->state()->TakeEvents(); }
+
+const DevicePool& KvCache::device_pool() const {
+  return impl_->state()->group().engine().device_pool();
 }
 
-CacheEvents KvCache::TakeEvents() const {
-  const std::lock_guard lock(impl_->mutex);
-  return impl_->feed.Take();
-}
-
-const DevicePool& KvCache::device_pool() const { return impl_->engine.device_pool(); }
-const HostPool& KvCache::host_pool() const { return impl_->engine.host_pool(); }
+const HostPool& KvCache::host_pool() const { return impl_->state()->group().engine().host_pool(); }
 
 }  // namespace kvtier

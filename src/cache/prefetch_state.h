@@ -2,26 +2,39 @@
 
 #include <memory>
 
-#include "cache/sequence_state.h"
+#include "cache/live_request.h"
+#include "kvtier/sequence.h"
+#include "tier/store_fetcher.h"
 
 namespace kvtier::internal {
 
-// What a Prefetch points to. The cache's lock guards it.
+// What a Prefetch points to: a request that has not begun, and its fetch. Its calls take the
+// cache's lock, and are as Prefetch's.
 class PrefetchState {
  public:
-  // Needs the lock. `request` has its keys and has matched nothing.
-  explicit PrefetchState(std::shared_ptr<SequenceState> request);
-  // These three take the lock.
+  explicit PrefetchState(std::shared_ptr<LiveRequest> live);
   ~PrefetchState();
+  PrefetchState(const PrefetchState&) = delete;
+  PrefetchState& operator=(const PrefetchState&) = delete;
+
   bool done() const;
+  absl::Status Await(absl::Duration timeout) const;
+  void Expedite();
   absl::StatusOr<Prefix> Take(absl::Duration timeout);
 
  private:
+  void BeginFetch(const Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Holds what memory has by now.
+  absl::Status Match(LiveRequest& live) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Expedite(LiveRequest& live) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   const std::shared_ptr<CacheState> cache_;
+  Mutex& mutex_;
+  StoreFetcher& fetcher_;
   // Null once taken.
-  std::shared_ptr<SequenceState> request_;
-  // Null without a store.
-  std::shared_ptr<Fetch> fetch_;
+  std::shared_ptr<LiveRequest> live_ ABSL_GUARDED_BY(mutex_);
+  StoreFetcher::Handle fetch_ ABSL_GUARDED_BY(mutex_);
+  bool expedited_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvtier::internal

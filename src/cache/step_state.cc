@@ -1,94 +1,76 @@
 #include "cache/step_state.h"
 
-#include "cache/backup_batch.h"
+#include <utility>
+
 #include "core/status.h"
 
 namespace kvtier::internal {
+namespace {
+
+absl::Status CheckNotCapturing(const OpenStep& step) {
+  return step.cache().link().backend().CheckNotCapturing(step.stream());
+}
+
+}  // namespace
+
+DeferredSteps::~DeferredSteps() {
+  for (const std::unique_ptr<OpenStep>& step : steps_) {
+    const MutexLock lock(step->cache().mutex());
+    step->AbandonWithoutStream();
+  }
+}
+
+void DeferredSteps::Add(std::unique_ptr<OpenStep> step) {
+  const MutexLock lock(mutex_);
+  steps_.push_back(std::move(step));
+}
+
+void DeferredSteps::Abandon(Stream stream) {
+  const MutexLock lock(mutex_);
+  std::erase_if(steps_, [&](const std::unique_ptr<OpenStep>& step) {
+    if (step->stream() != stream || !CheckNotCapturing(*step).ok()) return false;
+    const MutexLock cache_lock(step->cache().mutex());
+    step->Abandon();
+    return true;
+  });
+}
+
+StepState::StepState(std::shared_ptr<CacheState> cache, std::weak_ptr<DeferredSteps> deferred,
+                     std::unique_ptr<OpenStep> step)
+    : cache_(std::move(cache)),
+      deferred_(std::move(deferred)),
+      mutex_(cache_->mutex()),
+      step_(std::move(step)) {}
 
 StepState::~StepState() {
-  std::shared_ptr<DeferredSteps> deferred_steps;  // outlives the lock
-  const std::lock_guard lock(cache->mutex);
-  if (!open) return;
-  if (!deferred && absl::IsFailedPrecondition(cache->backend.CheckNotCapturing(stream))) {
-    deferred_steps = cache->deferred_steps.lock();
-  }
-  if (deferred_steps) {
-    StepState& heir = *deferred_steps->emplace_back(std::make_shared<StepState>(cache, stream));
-    heir.rows.swap(rows);
-    heir.loads.swap(loads);
-    heir.open = heir.deferred = true;
-    return;
-  }
-  Close(FindEnd());
-  for (const StepRow& row : rows) row.sequence->DropPages(cache->PagesFor(row.sequence->computed));
-}
-
-EventPtr StepState::FindEnd() {
-  if (deferred) {
-    // The last KvCache handle is being dropped.
-    if (const absl::Status status = cache->backend.Synchronize(); !status.ok()) {
-      cache->monitor->Fail(status);
+  if (!step_) return;
+  if (absl::IsFailedPrecondition(CheckNotCapturing(*step_))) {
+    if (const std::shared_ptr<DeferredSteps> deferred = deferred_.lock()) {
+      deferred->Add(std::move(step_));
+      return;
     }
-    return nullptr;
   }
-  for (const Transfer& load : loads) {
-    if (load.Wait(stream).ok()) continue;
-    if (const absl::Status status = load.Await(); !status.ok()) cache->monitor->Fail(status);
-  }
-  return cache->RecordOrWait(stream);
+  const MutexLock lock(mutex_);
+  step_->Abandon();
 }
 
-void AbandonDeferredSteps(CacheState& cache, Stream stream) {
-  DeferredSteps abandoned;  // outlives the lock
-  const std::lock_guard lock(cache.mutex);
-  // The caller's handle keeps the list alive.
-  DeferredSteps& steps = *cache.deferred_steps.lock();
-  if (steps.empty() || !cache.backend.CheckNotCapturing(stream).ok()) return;
-  for (std::shared_ptr<StepState>& step : steps) {
-    if (step->stream != stream) continue;
-    step->deferred = false;
-    abandoned.push_back(std::move(step));
-  }
-  std::erase(steps, nullptr);
+OpenStep::Sizes StepState::sizes() const {
+  const MutexLock lock(mutex_);
+  return step_ ? step_->sizes() : OpenStep::Sizes();
 }
 
-absl::Status StepState::Commit(Stream commit_stream) {
-  std::vector<StepRow> ended;
-  const std::lock_guard lock(cache->mutex);
-  if (!open) return absl::FailedPreconditionError("the step has ended");
-  KVTIER_RETURN_IF_ERROR(cache->monitor->status());
-  Backend& backend = cache->backend;
-  KVTIER_RETURN_IF_ERROR(backend.CheckNotCapturing(commit_stream));
+absl::Status StepState::WhileOpen(absl::FunctionRef<absl::Status(const OpenStep&)> read) const {
+  const MutexLock lock(mutex_);
+  return step_ ? read(*step_) : Ended();
+}
 
-  // The step's end stands for all that it waited for, even if the caller read nothing.
-  if (commit_stream != stream) {
-    KVTIER_RETURN_IF_ERROR(backend.CheckNotCapturing(stream));
-    KVTIER_ASSIGN_OR_RETURN(const EventPtr prepared, backend.Record(stream, Timing::kUntimed));
-    KVTIER_RETURN_IF_ERROR(backend.Wait(commit_stream, prepared));
-  }
-  for (const Transfer& load : loads) KVTIER_RETURN_IF_ERROR(load.Wait(commit_stream));
-  KVTIER_ASSIGN_OR_RETURN(const EventPtr end, backend.Record(commit_stream, Timing::kUntimed));
-  Close(end);
-
-  std::optional<CacheTier::WriteId> write;
-  BackupBatch backup(*cache);
-  for (const StepRow& row : rows) {
-    row.sequence->computed += row.tokens;
-    row.sequence->Publish(write, backup);
-  }
-  backup.StartOrDrop();
-  ended.swap(rows);
+absl::Status StepState::Commit(Stream stream) {
+  std::unique_ptr<OpenStep> ended;  // outlives the lock
+  const MutexLock lock(mutex_);
+  if (!step_) return Ended();
+  KVTIER_RETURN_IF_ERROR(step_->Commit(stream));
+  ended = std::move(step_);
   return absl::OkStatus();
-}
-
-void StepState::Close(const EventPtr& end) {
-  for (const StepRow& row : rows) {
-    row.sequence->last_use = end;
-    row.sequence->has_run = true;
-    row.sequence->in_step = false;
-  }
-  loads.clear();
-  open = false;
 }
 
 }  // namespace kvtier::internal

@@ -1,55 +1,52 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <vector>
 
-#include "cache/cache_state.h"
-#include "cache/sequence_state.h"
+#include "cache/open_step.h"
+#include "core/mutex.h"
 
 namespace kvtier::internal {
 
-struct StepRow {
-  std::shared_ptr<SequenceState> sequence;
-  int64_t tokens = 0;
+// Steps that were dropped while their stream was being captured, when no event can mark their end.
+// They keep the cache alive, so it is the KvCache handles that own this. Thread-safe, and called
+// without the cache's lock.
+class DeferredSteps {
+ public:
+  ~DeferredSteps();
 
-  int64_t length() const { return sequence->computed + tokens; }
+  void Add(std::unique_ptr<OpenStep> step);
+  // Abandons those of `stream`, unless it is still being captured.
+  void Abandon(Stream stream);
+
+ private:
+  Mutex mutex_;
+  std::vector<std::unique_ptr<OpenStep>> steps_ ABSL_GUARDED_BY(mutex_);
 };
 
-// What a Step points to. The cache's lock guards it. Dropping a row can end its sequence, which
-// takes that lock, so rows are dropped outside it.
+// What a Step points to. Its calls take the cache's lock.
 class StepState {
  public:
-  StepState(std::shared_ptr<CacheState> owner, Stream prepared_on)
-      : cache(std::move(owner)), stream(prepared_on) {}
-  // Takes the lock, and abandons the step if it is open.
+  StepState(std::shared_ptr<CacheState> cache, std::weak_ptr<DeferredSteps> deferred,
+            std::unique_ptr<OpenStep> step);
+  // Abandons the step if it is open.
   ~StepState();
   StepState(const StepState&) = delete;
   StepState& operator=(const StepState&) = delete;
 
-  // Takes the lock.
-  absl::Status Commit(Stream commit_stream);
+  static absl::Status Ended() { return absl::FailedPreconditionError("the step has ended"); }
 
-  const std::shared_ptr<CacheState> cache;
-  const Stream stream;
-  std::vector<StepRow> rows;
-  // Its own load, and earlier ones that may still be filling its pages.
-  std::vector<Transfer> loads;
-  bool open = false;
-  // While it is among the cache's deferred steps, `stream` may no longer exist.
-  bool deferred = false;
+  // Zeros once it has ended.
+  OpenStep::Sizes sizes() const;
+  absl::Status WhileOpen(absl::FunctionRef<absl::Status(const OpenStep&)> read) const;
+  absl::Status Commit(Stream stream);
 
  private:
-  // The point behind all that an abandoned step has queued, or null once that has run.
-  EventPtr FindEnd();
-  // Ends the rows' part in the step, behind `end`.
-  void Close(const EventPtr& end);
+  const std::shared_ptr<CacheState> cache_;
+  const std::weak_ptr<DeferredSteps> deferred_;
+  Mutex& mutex_;
+  // Null once it has ended.
+  std::unique_ptr<OpenStep> step_ ABSL_GUARDED_BY(mutex_);
 };
-
-// Abandons the deferred steps of `stream`, unless it is still being captured. Takes the lock.
-void AbandonDeferredSteps(CacheState& cache, Stream stream);
-
-// Gives every row of `step` its pages and opens it, or changes no sequence. Needs the lock.
-absl::Status PrepareStep(StepState& step);
 
 }  // namespace kvtier::internal

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <array>
-#include <condition_variable>
-#include <cstdint>
 #include <memory>
-#include <mutex>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "kvtier/cache_stats.h"
+#include "core/backlog.h"
+#include "core/mutex.h"
+#include "kvtier/tier_stats.h"
 #include "kvtier/transfer_engine.h"
 
 namespace kvtier::internal {
@@ -18,10 +17,9 @@ namespace kvtier::internal {
 // Thread-safe.
 class TransferMonitor : public std::enable_shared_from_this<TransferMonitor> {
  public:
-  // Call this for each transfer, in the order in which they were queued.
   void Watch(const Transfer& transfer, Direction direction, absl::Time queued);
   // Waits for the transfers watched so far.
-  absl::Status Drain(absl::Duration timeout);
+  absl::Status Drain(absl::Duration timeout) const;
 
   // The first failure, which is kept for good.
   absl::Status status() const;
@@ -30,15 +28,10 @@ class TransferMonitor : public std::enable_shared_from_this<TransferMonitor> {
   LatencyHistogram latency(Direction direction) const;
 
  private:
-  struct Lane {
-    int64_t queued = 0;
-    LatencyHistogram ended;
-  };
-
-  mutable std::mutex mutex_;
-  std::condition_variable on_end_;
-  std::array<Lane, 2> lanes_;
-  absl::Status status_;
+  Backlog running_{"transfers"};
+  mutable Mutex mutex_;
+  std::array<LatencyHistogram, 2> latencies_ ABSL_GUARDED_BY(mutex_);
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::internal

@@ -1,8 +1,13 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <algorithm>
+#include <atomic>
+#include <cassert>
 #include <condition_variable>
 #include <mutex>
+#include <utility>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/time/time.h"
@@ -13,16 +18,31 @@ namespace kvtier::internal {
 
 class ABSL_LOCKABLE Mutex {
  public:
-  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
-  void Unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
+    mutex_.lock();
+    SetOwned(true);
+  }
+  void Unlock() ABSL_UNLOCK_FUNCTION() {
+    SetOwned(false);
+    mutex_.unlock();
+  }
   // Tells Clang what it cannot follow: that this thread has the lock, in a lambda or under another
-  // name.
-  void AssertHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK() {}
+  // name. A debug build checks it.
+  void AssertHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK() {
+    assert(owner_.load(std::memory_order_relaxed) == pthread_self());
+  }
 
  private:
   friend class Condition;
 
+  void SetOwned([[maybe_unused]] bool owned) {
+#ifndef NDEBUG
+    owner_.store(owned ? pthread_self() : pthread_t(), std::memory_order_relaxed);
+#endif
+  }
+
   std::mutex mutex_;
+  std::atomic<pthread_t> owner_;
 };
 
 class ABSL_SCOPED_LOCKABLE MutexLock {
@@ -55,6 +75,12 @@ class Condition {
   void NotifyOne() { changed_.notify_one(); }
   void NotifyAll() { changed_.notify_all(); }
 
+  // Sleeps until it is notified or `timeout` has passed, and may wake for no reason.
+  void Sleep(Mutex& mutex, absl::Duration timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    const auto has_slept = [slept = false]() mutable { return std::exchange(slept, true); };
+    Await(mutex, has_slept, timeout);
+  }
+
   // Sleeps until `done()`, which is called under the lock. False if it is still false after
   // `timeout`.
   template <typename Done>
@@ -65,7 +91,10 @@ class Condition {
     if (timeout <= absl::ZeroDuration()) return done();
     std::unique_lock lock(mutex.mutex_, std::adopt_lock);
     const bool is_done =
-        changed_.wait_for(lock, absl::ToChronoNanoseconds(std::min(timeout, kLongest)), done);
+        changed_.wait_for(lock, absl::ToChronoNanoseconds(std::min(timeout, kLongest)), [&] {
+          mutex.SetOwned(true);
+          return done();
+        });
     lock.release();
     return is_done;
   }

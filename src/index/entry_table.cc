@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <cassert>
 #include <cstring>
 #include <new>
 #include <utility>
 
 #include "core/status.h"
+#include "index/learned_evictor.h"
+#include "index/lru.h"
 #include "kvtier/geometry.h"
 
 namespace kvtier::internal {
@@ -35,17 +38,22 @@ inline uint64_t Digest(const PageKey& key) {
   return digest ^ (digest >> 29);
 }
 
-// Sets of lanes are the top bits of a word's bytes.
-constexpr uint64_t kAllLanes = 0x8080808080808080;
+// Sets of ways are the top bits of a word's bytes.
+constexpr uint64_t kAllWays = 0x8080808080808080;
 constexpr uint64_t kEachByte = 0x0101010101010101;
 
 uint64_t Tag(uint64_t digest) { return (digest & 0x7f) | 0x80; }
-int FirstLane(uint64_t lanes) { return std::countr_zero(lanes) / 8; }
+int FirstWay(uint64_t ways) { return std::countr_zero(ways) / 8; }
 
-// The lanes that have `tag`, and now and then another that is not empty.
-uint64_t LanesWith(uint64_t tag, uint64_t tags) {
+// The ways that have `tag`, and now and then another that is not empty.
+uint64_t WaysWith(uint64_t tag, uint64_t tags) {
   const uint64_t differences = tags ^ (tag * kEachByte);
-  return (differences - kEachByte) & ~differences & kAllLanes;
+  return (differences - kEachByte) & ~differences & kAllWays;
+}
+
+std::unique_ptr<Evictor> MakeEvictor(EvictionPolicy policy, int64_t capacity) {
+  if (policy == EvictionPolicy::kLru) return std::make_unique<LruEvictor>(capacity);
+  return std::make_unique<LearnedEvictor>(capacity);
 }
 
 }  // namespace
@@ -77,7 +85,7 @@ absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
   table.entries_ = static_cast<Entry*>(memory);
   table.buckets_ = reinterpret_cast<Bucket*>(table.entries_ + capacity);
   try {
-    table.evictor_ = MakeEvictor(policy, capacity, page_size);
+    table.evictor_ = MakeEvictor(policy, capacity);
   } catch (const std::bad_alloc&) {
     return no_memory();
   }
@@ -97,25 +105,25 @@ void EntryTable::ForEachKey(absl::Span<const PageKey> keys, Visit visit) const {
   }
 }
 
-EntryId EntryTable::Find(const PageKey& key) const { return Find(key, Digest(key)); }
-
-EntryId EntryTable::Find(const PageKey& key, uint64_t digest) const {
+[[gnu::always_inline]] inline EntryId EntryTable::Find(const PageKey& key, uint64_t digest) const {
   uint32_t at = Home(digest);
   for (uint32_t left = bucket_count_; left > 0; --left, at = Next(at)) {
     const Bucket& bucket = buckets_[at];
-    for (uint64_t lanes = LanesWith(Tag(digest), bucket.tags); lanes != 0; lanes &= lanes - 1) {
-      const EntryId id = bucket.ids[FirstLane(lanes)];
-      if (entries_[id].key_ == key) return id;
+    for (uint64_t ways = WaysWith(Tag(digest), bucket.tags); ways != 0; ways &= ways - 1) {
+      const EntryId id = bucket.ids[FirstWay(ways)];
+      if (entries_[id].key_ == key && !IsExpired(entries_[id])) return id;
     }
     if (bucket.passed == 0) break;
   }
   return kNoEntry;
 }
 
+EntryId EntryTable::Find(const PageKey& key) const { return Find(key, Digest(key)); }
+
 void EntryTable::FindRun(absl::Span<const PageKey> keys, std::vector<EntryId>& found) const {
   ForEachKey(keys, [&](size_t i, uint64_t digest) {
     const EntryId id = Find(keys[i], digest);
-    if (id == kNoEntry || entries_[id].state != State::kPublished) return false;
+    if (id == kNoEntry || !entries_[id].published()) return false;
     found.push_back(id);
     return true;
   });
@@ -130,10 +138,28 @@ std::vector<EntryId> EntryTable::FindAll(absl::Span<const PageKey> keys) const {
   return ids;
 }
 
+std::vector<EntryId> EntryTable::FindChained(absl::Span<const PageKey> keys) const {
+  std::vector<EntryId> ids(keys.size(), kNoEntry);
+  ForEachKey(keys, [&](size_t i, uint64_t digest) {
+    ids[i] = Find(keys[i], digest);
+    return ids[i] != kNoEntry || orphans_ > 0;
+  });
+  assert(ids == FindAll(keys));
+  return ids;
+}
+
+void EntryTable::MarkOrphan(EntryId id) {
+  assert(entries_[id].parent_ == kNoEntry && !entries_[id].orphan_);
+  entries_[id].orphan_ = true;
+  ++orphans_;
+}
+
 void EntryTable::Insert(EntryId parent, absl::Span<const PageKey> keys,
-                        absl::Span<const PageId> pages, uint32_t note,
+                        absl::Span<const PageId> pages, uint32_t write, int64_t generation,
                         std::vector<EntryId>& added) {
   if (keys.empty()) return;
+  assert(pages.size() == keys.size());
+  assert(parent == kNoEntry || generation != generation_ || !IsOld(entries_[parent]));
   Hold(parent);
   int32_t depth = parent == kNoEntry ? 0 : entries_[parent].depth_ + 1;
   added.resize(added.size() + keys.size());
@@ -143,14 +169,13 @@ void EntryTable::Insert(EntryId parent, absl::Span<const PageKey> keys,
                            ? std::exchange(first_free_, entries_[first_free_].children_)
                            : first_untouched_++;
     Entry& entry = entries_[id];
-    entry.page = pages.empty() ? kNoPage : pages[i];
-    entry.note = note;
-    entry.state = State::kPublished;
-    entry.used_ = false;
+    assert(Find(keys[i], digest) == kNoEntry);
+    entry = Entry();
+    entry.note_ = {pages[i], write};
+    entry.generation_ = Stamp(generation);
     entry.parent_ = parent;
     entry.depth_ = depth;
     entry.holds_ = 1;
-    entry.children_ = 0;
     entry.key_ = keys[i];
     if (parent != kNoEntry) ++entries_[parent].children_;
     AddToBucket(id, digest);
@@ -165,11 +190,11 @@ void EntryTable::Insert(EntryId parent, absl::Span<const PageKey> keys,
 inline void EntryTable::AddToBucket(EntryId id, uint64_t digest) {
   const uint32_t home = Home(digest);
   uint32_t at = home;
-  for (; (~buckets_[at].tags & kAllLanes) == 0; at = Next(at)) ++buckets_[at].passed;
-  const int lane = FirstLane(~buckets_[at].tags & kAllLanes);
-  buckets_[at].tags |= Tag(digest) << (8 * lane);
-  buckets_[at].ids[lane] = id;
-  entries_[id].place_ = at * kLanes + lane;
+  for (; (~buckets_[at].tags & kAllWays) == 0; at = Next(at)) ++buckets_[at].passed;
+  const int way = FirstWay(~buckets_[at].tags & kAllWays);
+  buckets_[at].tags |= Tag(digest) << (8 * way);
+  buckets_[at].ids[way] = id;
+  entries_[id].place_ = at * kWays + way;
   entries_[id].displaced_ = at != home;
 }
 
@@ -178,22 +203,38 @@ void EntryTable::Adopt(EntryId root, EntryId parent) {
     if (id == root) return;
   }
   entries_[root].parent_ = parent;
+  orphans_ -= entries_[root].orphan_;
+  entries_[root].orphan_ = false;
   Hold(parent);
   ++entries_[parent].children_;
+  if (!IsOld(entries_[root])) Renew(parent);
+  if (!entries_[root].held()) Unhold(parent);
 }
 
-void EntryTable::Hold(EntryId id) {
-  for (; id != kNoEntry && entries_[id].holds_++ == 0; id = entries_[id].parent_) {
+void EntryTable::Renew(EntryId id) {
+  for (; id != kNoEntry && IsOld(entries_[id]); id = entries_[id].parent_) {
+    assert(entries_[id].held());
+    entries_[id].generation_ = Stamp(generation_);
+  }
+}
+
+void EntryTable::OnFirstHold(EntryId id) {
+  do {
+    expired_ -= IsOld(entries_[id]);
     ++held_;
     if (entries_[id].children_ == 0) evictor_->RemoveCandidate(id);
-  }
+    id = entries_[id].parent_;
+  } while (id != kNoEntry && entries_[id].holds_++ == 0);
 }
 
-void EntryTable::Unhold(EntryId id) {
-  for (; id != kNoEntry && --entries_[id].holds_ == 0; id = entries_[id].parent_) {
+EntryId EntryTable::OnLastUnhold(EntryId id) {
+  do {
+    expired_ += IsOld(entries_[id]);
     --held_;
     if (entries_[id].children_ == 0) evictor_->AddCandidate(id);
-  }
+    id = entries_[id].parent_;
+  } while (id != kNoEntry && --entries_[id].holds_ == 0);
+  return id;
 }
 
 void EntryTable::Use(absl::Span<const EntryId> chain) {
@@ -213,11 +254,12 @@ int64_t EntryTable::Shortfall(int64_t pages, int64_t free_pages, bool keep_runs)
 }
 
 std::vector<EntryId> EntryTable::Evict(int64_t count) {
+  assert(count <= evictable() && (count == 0 || expired_ == 0));
   std::vector<EntryId> victims(count);
   for (size_t i = 0; i < victims.size() + kLookAhead; ++i) {
     if (i < victims.size()) {
       victims[i] = evictor_->PopVictim();
-      __builtin_prefetch(&buckets_[entries_[victims[i]].place_ / kLanes]);
+      __builtin_prefetch(&buckets_[entries_[victims[i]].place_ / kWays]);
       // A chain's entries mostly lie side by side, and it leaves from its end.
       __builtin_prefetch(&entries_[std::max<int64_t>(0, victims[i] - int64_t{kLookAhead})]);
       Unlink(victims[i]);
@@ -241,7 +283,42 @@ std::vector<EntryId> EntryTable::Clear() {
   return removed;
 }
 
+std::vector<EntryId> EntryTable::RemoveExpired(int64_t count) {
+  assert(count <= expired_);
+  std::vector<EntryId> removed;
+  const auto can_go = [&](EntryId id) {
+    return id != kNoEntry && IsExpired(entries_[id]) && entries_[id].children_ == 0;
+  };
+  while (std::ssize(removed) < count) {
+    EntryId id = next_expired_ != kNoEntry ? std::exchange(next_expired_, kNoEntry) : sweep_++;
+    assert(id < first_untouched_);
+    for (; can_go(id) && std::ssize(removed) < count; id = entries_[id].parent_) {
+      Erase(id);
+      removed.push_back(id);
+    }
+    if (can_go(id)) next_expired_ = id;
+  }
+  return removed;
+}
+
+void EntryTable::BeginGeneration() {
+  ++generation_;
+  expired_ = evictable();
+  sweep_ = 0;
+}
+
+std::vector<EntryId> EntryTable::Leaves() const {
+  std::vector<EntryId> leaves;
+  for (EntryId id = 0; id < first_untouched_; ++id) {
+    const Entry& entry = entries_[id];
+    if (entry.holds_ != kGone && entry.children_ == 0 && !IsExpired(entry)) leaves.push_back(id);
+  }
+  return leaves;
+}
+
 void EntryTable::Erase(EntryId id) {
+  assert(entries_[id].holds_ == 0 && entries_[id].children_ == 0);
+  expired_ -= IsOld(entries_[id]);
   evictor_->RemoveCandidate(id);
   evictor_->OnErase(id);
   Unlink(id);
@@ -253,6 +330,7 @@ inline void EntryTable::Unlink(EntryId id) {
   entry.holds_ = kGone;
   entry.children_ = std::exchange(first_free_, id);
   --size_;
+  orphans_ -= entry.orphan_;
   if (entry.parent_ == kNoEntry) return;
   Entry& parent = entries_[entry.parent_];
   if (--parent.children_ == 0 && parent.holds_ == 0) evictor_->AddCandidate(entry.parent_);
@@ -260,8 +338,8 @@ inline void EntryTable::Unlink(EntryId id) {
 
 inline void EntryTable::RemoveFromBucket(EntryId id) {
   const Entry& entry = entries_[id];
-  const uint32_t own = entry.place_ / kLanes;
-  buckets_[own].tags &= ~(uint64_t{0xff} << (8 * (entry.place_ % kLanes)));
+  const uint32_t own = entry.place_ / kWays;
+  buckets_[own].tags &= ~(uint64_t{0xff} << (8 * (entry.place_ % kWays)));
   if (!entry.displaced_) return;
   for (uint32_t at = Home(Digest(entry.key_)); at != own; at = Next(at)) --buckets_[at].passed;
 }

@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "index/eviction_policy.h"
+#include "index/evictor.h"
 #include "index/use_history.h"
 
 namespace kvtier::internal {

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "index/eviction_policy.h"
+#include "index/evictor.h"
 
 namespace kvtier::internal {
 

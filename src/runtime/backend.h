@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "core/fence.h"
 #include "kvtier/device.h"
 #include "runtime/cache_kernels.h"
 #include "runtime/move.h"
@@ -16,22 +17,19 @@
 namespace kvtier::internal {
 
 // A point in a stream. It exists only once recorded, so a wait on it always orders something.
-class EventState {
+// An error means that the device has failed.
+class EventState : public Fence {
  public:
-  virtual ~EventState() = default;
-
   virtual Backend& backend() const = 0;
   // Events of one stream are reached in the order of their sequence numbers.
   virtual uint64_t stream_id() const = 0;
   virtual uint64_t sequence() const = 0;
-  // An error means that the device has failed and runs nothing more.
-  virtual absl::StatusOr<bool> Reached() = 0;
   virtual absl::Status Synchronize() = 0;
   // Both events are timed, reached, and of one backend.
   virtual absl::StatusOr<absl::Duration> Since(const EventState& earlier) const = 0;
 
-  // DeadlineExceeded if the event is not reached in time.
-  absl::Status Await(absl::Duration timeout);
+  absl::Status Await(absl::Duration timeout) final;
+  bool Follows(const Fence& other) const final;
 };
 using EventPtr = std::shared_ptr<EventState>;
 
@@ -110,5 +108,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
 // Orders `stream`, which a caller chose, behind `event`. A null event has always been reached.
 absl::Status WaitOutsideCapture(Stream stream, const EventPtr& event);
+// Orders `stream` behind a fence that is an event.
+absl::Status WaitInStream(Stream stream, const FencePtr& event);
+absl::Status WaitInStream(Stream stream, const FenceSet& events);
 
 }  // namespace kvtier::internal

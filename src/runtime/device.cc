@@ -1,6 +1,7 @@
 #include "kvtier/device.h"
 
 #include <algorithm>
+#include <cassert>
 #include <chrono>
 #include <thread>
 #include <utility>
@@ -43,6 +44,22 @@ absl::Status internal::EventState::Await(absl::Duration timeout) {
     }
     std::this_thread::sleep_for(absl::ToChronoNanoseconds(std::min(left, kPollInterval)));
   }
+}
+
+bool internal::EventState::Follows(const Fence& other) const {
+  const auto* event = dynamic_cast<const EventState*>(&other);
+  return event != nullptr && event->stream_id() == stream_id() && event->sequence() <= sequence();
+}
+
+absl::Status internal::WaitInStream(Stream stream, const FencePtr& event) {
+  assert(dynamic_cast<EventState*>(event.get()) != nullptr);
+  const EventPtr state = std::static_pointer_cast<EventState>(event);
+  return state->backend().Wait(stream, state);
+}
+
+absl::Status internal::WaitInStream(Stream stream, const FenceSet& events) {
+  for (const FencePtr& event : events) KVTIER_RETURN_IF_ERROR(WaitInStream(stream, event));
+  return absl::OkStatus();
 }
 
 absl::Status internal::WaitOutsideCapture(Stream stream, const EventPtr& event) {

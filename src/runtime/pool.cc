@@ -125,7 +125,14 @@ absl::StatusOr<PlaneView> Pool::View(int layer, PlaneRole role) const {
 
 absl::StatusOr<std::vector<PageId>> Pool::Allocate(int64_t count, Stream stream) const {
   KVTIER_RETURN_IF_ERROR(impl_->backend().CheckNotCapturing(stream));
-  return impl_->allocator.Allocate(count, stream);
+  KVTIER_ASSIGN_OR_RETURN(std::vector<PageId> pages, impl_->allocator.Allocate(count));
+  internal::FenceSet last_uses;
+  impl_->allocator.CollectUses(pages, last_uses);
+  if (absl::Status status = internal::WaitInStream(stream, last_uses); !status.ok()) {
+    impl_->allocator.Release(pages).IgnoreError();
+    return status;
+  }
+  return pages;
 }
 
 absl::Status Pool::Free(absl::Span<const PageId> pages, Stream last_use) const {

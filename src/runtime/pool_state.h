@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/page_allocator.h"
 #include "kvtier/pool.h"
 #include "runtime/backend.h"
-#include "core/page_allocator.h"
 
 namespace kvtier::internal {
 

@@ -4,7 +4,7 @@
 #include <deque>
 #include <utility>
 
-#include "kvtier/cache_stats.h"
+#include "kvtier/tier_stats.h"
 
 namespace kvtier::internal {
 

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "cache/cache_state.h"
 #include "cache/stand_in.h"
 #include "support/hold.h"
 
@@ -314,7 +313,7 @@ TEST_P(Cache, RanksAgreeOnAPrefixAndStayAlikeWhileTheirTransfersEndLate) {
     Request request = engine.Begin(std::move(found), Text(1, 48));
     EXPECT_EQ(request.sequence.hit(), (Hit{0, 24}));
 
-    Hold hold(device(), internal::Access::Impl(engine.cache())->load_gate);
+    Hold hold(device(), LoadGate(engine.cache()));
     for (int step = 0; step < 6; ++step) {
       if (step == steps_late) hold.Release();
       engine.Run({{&request, 4}}, stream());

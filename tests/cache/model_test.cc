@@ -1,7 +1,6 @@
 #include <atomic>
 #include <thread>
 
-#include "cache/cache_state.h"
 #include "cache/random_user.h"
 #include "cache/scripted_store.h"
 #include "cache/stand_in.h"
@@ -85,8 +84,8 @@ TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) {
       World world(MakeCache(DeviceFor(seed), SpecFor(seed, 1)));
       const Device& on = world.cache.device_pool().device();
       User user(world, seed);
-      const internal::CacheState& state = *internal::Access::Impl(world.cache);
-      const Stream held[] = {user.stream(0), state.backup_gate, user.stream(1), state.load_gate};
+      const Stream held[] = {user.stream(0), BackupGate(world.cache), user.stream(1),
+                             LoadGate(world.cache)};
       // A GPU's queues are short, so there each hold covers only a few calls.
       const int turns = on.is_cuda() ? 2 : 30;
       for (int round = 0; round < (on.is_cuda() ? 180 : 720) / turns; ++round) {

@@ -1,6 +1,5 @@
 #include <optional>
 
-#include "cache/cache_state.h"
 #include "cache/stand_in.h"
 #include "support/hold.h"
 
@@ -31,8 +30,8 @@ class CacheOrder : public OnEachDevice {
   Stream other() const { return other_; }
 
   void HoldUp(Stream held) { hold_.emplace(device(), held); }
-  void HoldUpBackups() { HoldUp(internal::Access::Impl(cache())->backup_gate); }
-  void HoldUpLoads() { HoldUp(internal::Access::Impl(cache())->load_gate); }
+  void HoldUpBackups() { HoldUp(BackupGate(cache())); }
+  void HoldUpLoads() { HoldUp(LoadGate(cache())); }
   void LetGo() { hold_.reset(); }
 
   bool Waits(Stream waiter) {

@@ -48,6 +48,9 @@ void User::Act() {
     Faulty([&] { Accept(request.sequence.Suspend()); });
   } else if (choice < 92) {
     Fork(request);
+  } else if (choice < 93) {
+    // A held stream may keep it from ending, and a full host or a faulty store from succeeding.
+    Faulty([&] { world_.cache.Flush(absl::Microseconds(Below(3) * 500)).IgnoreError(); });
   } else if (choice < 96) {
     pin_ = Below(2) == 0 ? Prefix() : Must(world_.cache.Pin(RandomText(6)));
   } else if (choice < 99) {
@@ -98,6 +101,7 @@ void User::Begin(Request& request) {
     const Prefetch prefetch = Must(world_.cache.StartPrefetch(tokens, {.salt = salt}));
     // Never taken: it is dropped at any stage.
     aborted_ = Must(world_.cache.StartPrefetch(RandomText(12), {.salt = salt}));
+    if (Below(4) == 0) (Below(2) == 0 ? prefetch : aborted_).Expedite();
     const absl::Duration waits[] = {absl::ZeroDuration(), absl::Microseconds(100),
                                     absl::InfiniteDuration()};
     prefix = Must(prefetch.Take(waits[Below(3)]));

@@ -3,9 +3,9 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "cache/cache_state.h"
 #include "cache/capturable_backend.h"
 #include "cache/stand_in.h"
+#include "core/access.h"
 #include "support/faulty_device.h"
 #include "support/hold.h"
 
@@ -42,7 +42,6 @@ class CacheOrderAfterARefusal : public ::testing::Test {
   const FaultyDevice faulty_{internal::Access::Make<Device>(capturable_)};
   const OwnedStream stream_ = Must(faulty_.device().CreateStream());
   StandIn engine_{MakeCache(faulty_.device())};
-  const internal::CacheState& state_ = *internal::Access::Impl(engine_.cache());
 };
 
 TEST_F(CacheOrderAfterARefusal, AStepWhoseEndCannotBeRecordedIsDroppedBehindItsStream) {
@@ -58,7 +57,7 @@ TEST_F(CacheOrderAfterARefusal, AStepThatCannotQueueAWaitIsDroppedBehindItsLoad)
   engine_.Serve(Text(1, 4), stream_);
   ASSERT_OK(engine_.cache().Clear(Tier::kDevice));
   Request request = engine_.Begin(Text(1, 5));
-  Hold hold(device_, state_.load_gate);
+  Hold hold(device_, LoadGate(engine_.cache()));
   Step step = Must(engine_.Prepare({{&request, 0}}, stream_));
   Refuse(Call::kWait, stream_);
   EXPECT_TRUE(DroppingWaitsFor(std::move(step), hold));
@@ -74,7 +73,7 @@ TEST_F(CacheOrderAfterARefusal, ARefusedLoadChangesNoSequenceAndFreesPagesBehind
   ASSERT_OK(engine_.cache().Drain());
   {
     const Hold hold(device_, stream_);
-    Refuse(Call::kRecord, state_.load_gate);
+    Refuse(Call::kRecord, LoadGate(engine_.cache()));
     EXPECT_EQ(engine_.Prepare({{&child, 1}, {&loading, 1}}, stream_).status(), InjectedError());
     faulty_.SetHook(nullptr);
     EXPECT_EQ(child.sequence.pages(), parent.sequence.pages());
@@ -96,7 +95,7 @@ TEST_F(CacheOrderAfterARefusal, ACapturedStreamIsRefusedAndAStepDroppedOnItEndsA
   Request request = engine_.Begin(Text(1, 12));
   Request next = engine_.Begin(Text(2, 4));
   {
-    const Hold hold(device_, state_.load_gate);
+    const Hold hold(device_, LoadGate(engine_.cache()));
     const Step step = Must(engine_.Prepare({{&request, 8}}, stream_));
     capturable_->BeginCapture(stream_);
     EXPECT_TRUE(is_refused(step.WaitLayer(0, stream_)));

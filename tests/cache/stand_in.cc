@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <functional>
 
+#include "cache/cache_root.h"
+#include "core/access.h"
+
 namespace kvtier::test {
 namespace {
 
@@ -185,6 +188,14 @@ Hit StandIn::Serve(const Tokens& tokens, Stream stream, const RequestScope& scop
                                          << wrong - expected.begin() << " of " << expected.size();
   }
   return ::testing::AssertionSuccess();
+}
+
+Stream BackupGate(const KvCache& cache) {
+  return internal::Access::Impl(cache)->state()->link().backup_gate();
+}
+
+Stream LoadGate(const KvCache& cache) {
+  return internal::Access::Impl(cache)->state()->link().load_gate();
 }
 
 ::testing::AssertionResult AllPagesComeBack(const KvCache& cache) {

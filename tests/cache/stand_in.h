@@ -97,6 +97,10 @@ class StandIn {
   std::vector<Event> pass_ends_;
 };
 
+// The streams that the cache's transfers wait in, for a test to hold up.
+Stream BackupGate(const KvCache& cache);
+Stream LoadGate(const KvCache& cache);
+
 // Nothing is held, and once both tiers are cleared their pools are entirely free.
 ::testing::AssertionResult AllPagesComeBack(const KvCache& cache);
 

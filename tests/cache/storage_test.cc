@@ -1,7 +1,6 @@
 #include <atomic>
 
 #include "absl/time/clock.h"
-#include "cache/cache_state.h"
 #include "cache/storage_fixture.h"
 #include "kvtier/stores.h"
 #include "storage/redis_server.h"
@@ -87,7 +86,7 @@ TEST_P(CacheStorage, AFetchWaitsForTheLoadThatStillReadsItsHostPages) {
   engine.Serve(Text(1, 16), stream());
   ASSERT_OK(engine.cache().Drain());
   ASSERT_OK(engine.cache().Clear(Tier::kDevice));
-  Hold hold(device(), internal::Access::Impl(engine.cache())->load_gate);
+  Hold hold(device(), LoadGate(engine.cache()));
   const Request loading = engine.Start(Text(1, 17), stream());
   const Prefetch prefetch = Must(engine.cache().StartPrefetch(Text(2, 17)));
   absl::SleepFor(kAWhile);
@@ -167,16 +166,6 @@ TEST_P(CacheStorage, AbortedPrefetchesLeakNothing) {
     ASSERT_TRUE(AllPagesComeBack(cache));
   }
   EXPECT_EQ(FetchAndRun(engine, Text(2, 33)), (Hit{0, 0, 32}));
-}
-
-TEST_P(CacheStorage, PrefetchesStopAtTheirQuota) {
-  Seed(Text(1, 32));
-  Seed(Text(2, 32));
-  StandIn engine = NewEngine({.storage = {.max_prefetch_pages = 11, .fetch_threads = 1}});
-  const Prefetch first = Must(engine.cache().StartPrefetch(Text(1, 33)));
-  const Prefetch second = Must(engine.cache().StartPrefetch(Text(2, 33)));
-  EXPECT_EQ(Must(second.Take(kForEver)).cached_tokens(), 12);
-  EXPECT_EQ(Must(first.Take(kForEver)).cached_tokens(), 32);
 }
 
 TEST_P(CacheStorage, ASmallHostPassesEverythingToDiskAndThenMakesRoomForAPrefetch) {

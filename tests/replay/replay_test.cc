@@ -103,6 +103,18 @@ TEST_P(Replay, GeneratedChatsHitBothTiersUnderEachPolicy) {
   EXPECT_LT(backed_up["selective"], backed_up["write-through"]);
 }
 
+// The device has room for all pages, so a host that has too backs up each distinct page once.
+TEST_P(Replay, AHostSmallerThanTheDeviceIsSentNoPrefixAgain) {
+  for (const std::string flags : {"--prompts-only --concurrency 1", "--concurrency 32"}) {
+    const std::string chats = "--model tiny --limit 300 --device-pages 16384 " + flags;
+    const FlatJson small = ReplayJson(On(chats + " --host-pages 512"));
+    const FlatJson large = ReplayJson(On(chats + " --host-pages 32768"));
+    EXPECT_GT(small["host_evictions"], 1000);
+    EXPECT_LE(small["backup/bytes"], 1.25 * large["backup/bytes"]) << flags;
+    EXPECT_EQ(small["hit_ratio"], large["hit_ratio"]) << flags;
+  }
+}
+
 // The model's tables outgrow one piece, and wrap round their ring.
 TEST_P(Replay, ChecksVeryLongPrompts) {
   std::string trace;

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "absl/types/span.h"
-#include "kvtier/page_index.h"
 
 namespace kvtier::internal {
 
@@ -55,8 +53,5 @@ class Evictor {
   // An entry that is no candidate leaves the table, but not for want of room.
   virtual void OnErase(EntryId id) = 0;
 };
-
-// For a table of `capacity` pages of `page_size` tokens.
-std::unique_ptr<Evictor> MakeEvictor(EvictionPolicy policy, int64_t capacity, int page_size);
 
 }  // namespace kvtier::internal

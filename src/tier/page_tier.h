@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "core/fence.h"
+#include "core/page_allocator.h"
+#include "index/entry_table.h"
+#include "kvtier/tier_stats.h"
+#include "tier/event_feed.h"
+#include "tier/owned_pages.h"
+
+namespace kvtier::internal {
+
+// One tier: its entries, its free pages, and the fences of their writes and last uses. It knows no
+// device, no bytes and no request. A page is a hit as soon as its write is queued, so readers wait
+// for the writes, and writers for the last uses. Its owner's lock guards it.
+//
+// - Each entry has one allocated page, and no other entry has it.
+// - No entry stays that is abandoned or old, unless it is held or has children, or the table's
+//   sweep has yet to reach it.
+// - An entry is announced to the feed only after its parent, or as a request's first page.
+class PageTier {
+ public:
+  using Entry = EntryTable::Entry;
+  // Sees entries that have been evicted, each before its parent, while they still have their pages.
+  using OnEvicted = absl::FunctionRef<void(absl::Span<const EntryId>)>;
+
+  // `allocator` may have other users. It outlives the tier, and so does `feed`, which may be null.
+  PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed);
+  // Frees the cached pages. Entries that are still held keep theirs.
+  ~PageTier() { Clear(); }
+  PageTier(const PageTier&) = delete;
+  PageTier& operator=(const PageTier&) = delete;
+
+  const EntryTable& table() const { return table_; }
+  const Entry& operator[](EntryId id) const { return table_[id]; }
+  int64_t pages() const { return allocator_.pages(); }
+  // The pages that are free or evictable.
+  int64_t available() const { return allocator_.free_pages() + table_.evictable(); }
+  // The same if one hold on each of `held` ended.
+  int64_t AvailableWithout(absl::Span<const EntryId> held);
+  TierStats stats() const;
+  // How many of `keys`, from the first, are published.
+  int64_t CountRun(absl::Span<const PageKey> keys) const;
+  // kNoEntry unless the key is published.
+  EntryId FindPublished(const PageKey& key) const;
+  std::vector<PageKey> KeysOf(absl::Span<const EntryId> entries) const;
+  std::vector<PageId> PagesOf(absl::Span<const EntryId> entries) const;
+
+  // Add what may not have ended of the entries' writes, or of the pages' last uses.
+  void CollectWrites(absl::Span<const EntryId> entries, FenceSet& writes);
+  void CollectUses(absl::Span<const PageId> pages, FenceSet& uses) const;
+  void NoteUse(absl::Span<const PageId> pages, const FencePtr& use);
+
+  // Frees pages until `count` can be taken, or none is evictable. Expired ones go first.
+  void MakeRoom(
+      int64_t count, OnEvicted on_evicted = [](absl::Span<const EntryId>) {});
+  // Takes free pages.
+  absl::StatusOr<OwnedPages> Take(int64_t count);
+  // Frees pages that the caller owns, behind `last_use` and the uses noted.
+  void Free(absl::Span<const PageId> pages, const FencePtr& last_use = nullptr);
+  // Evicts `count <= table().evictable()` entries. None has expired.
+  void Evict(int64_t count, OnEvicted on_evicted);
+  // Removes every evictable entry.
+  void Clear() { Remove(table_.Clear()); }
+  // From now on, an entry that is there now is found only while it stays held.
+  void BeginGeneration() { table_.BeginGeneration(); }
+
+  // Reports one request's entries, which are held, to the policy.
+  void Use(absl::Span<const EntryId> entries) { table_.Use(entries); }
+  void MarkBackedUp(absl::Span<const EntryId> entries) {
+    for (const EntryId id : entries) table_.SetFlag(id, EntryTable::Flag::kBackedUp);
+  }
+  // Gives an entry another page with the same contents, and frees the one that it had.
+  void ReplacePage(EntryId id, PageId page, const FencePtr& write);
+
+  // The rest is what chains, holds and claims are made of.
+
+  // Both ignore kNoEntry. LetGo returns the last of the entry and its ancestors that is still held.
+  void Hold(EntryId id) { table_.Hold(id); }
+  EntryId LetGo(EntryId id) {
+    const EntryId still_held = table_.Unhold(id);
+    if (still_held != id) RemoveUseless(id, still_held);
+    return still_held;
+  }
+  // As EntryTable's, for entries that follow each other.
+  void Link(EntryId previous, absl::Span<const EntryId> entries, int64_t generation);
+  void Insert(EntryId parent, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
+              const FencePtr& write, int64_t generation, std::vector<EntryId>& added);
+  void MarkOrphan(EntryId id) { table_.MarkOrphan(id); }
+  // Tells the feed of those that it may know by now. The first is page `position` of its request.
+  void Announce(absl::Span<const EntryId> entries, int64_t position);
+  // A reservation hides an entry, and is one more hold on it until it is published or abandoned.
+  void Reserve(EntryId id) {
+    table_.Hold(id);
+    table_.SetState(id, EntryTable::State::kReserved);
+  }
+  void Publish(absl::Span<const EntryId> reserved, const FencePtr& write);
+  void Abandon(absl::Span<const EntryId> reserved);
+
+ private:
+  // Names a write in an entry. After the numbers wrap, a reader at worst waits needlessly.
+  using WriteId = uint32_t;
+
+  WriteId IdOf(const FencePtr& write);
+  void DropEndedWrites();
+  // Removes the abandoned and old entries without children from `id` up to its ancestor `end`.
+  void RemoveUseless(EntryId id, EntryId end);
+  // Frees the pages of entries that have left the table.
+  void Remove(absl::Span<const EntryId> removed);
+  void Report(CacheEvent::Kind kind, const Entry& entry);
+
+  const Tier name_;
+  EntryTable table_;
+  PageAllocator& allocator_;
+  EventFeed* const feed_;
+  // Writes before `first_write_` have ended.
+  std::deque<FencePtr> writes_;
+  WriteId first_write_ = 1;
+};
+
+}  // namespace kvtier::internal

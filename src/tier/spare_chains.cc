@@ -1,0 +1,40 @@
+#include "tier/spare_chains.h"
+
+#include <algorithm>
+#include <cassert>
+#include <vector>
+
+namespace kvtier::internal {
+
+void SpareChains::Offer::Renew() {
+  if (listed_ || chain_.empty()) return;
+  listed_ = all_.offers_.emplace(rank_, this).second;
+  assert(listed_);
+}
+
+void SpareChains::Offer::Withdraw() {
+  if (std::exchange(listed_, false)) all_.offers_.erase(rank_);
+}
+
+void SpareChains::Offer::Join(Chain later) {
+  chain_.Join(std::move(later));
+  Renew();
+}
+
+void SpareChains::GiveWay(int64_t pages, Kind last_kind) {
+  while (!offers_.empty() && tier_.available() < pages) {
+    Offer& offer = *offers_.begin()->second;
+    if (offer.rank_.first > last_kind) return;
+    offer.Withdraw();
+    offer.chain_.Cut(0);
+  }
+}
+
+int64_t SpareChains::Probe(int64_t pages) {
+  if (tier_.available() >= pages) return pages;
+  std::vector<EntryId> holds;
+  for (const auto& [rank, offer] : offers_) holds.push_back(offer->chain_.last());
+  return std::min(pages, tier_.AvailableWithout(holds));
+}
+
+}  // namespace kvtier::internal
