@@ -1,9 +1,9 @@
 // KvCache and its handles.
 #include <nanobind/stl/string.h>
 
-#include <chrono>
-#include <thread>
+#include <algorithm>
 
+#include "absl/time/clock.h"
 #include "keys.h"
 #include "kvtier/kv_cache.h"
 #include "pools.h"
@@ -48,7 +48,20 @@ nb::object LatencyRecord(const LatencyHistogram& latency) {
                                      {"sum_seconds", absl::ToDoubleSeconds(latency.sum)}});
 }
 
+// A path or a server's message may be any bytes.
+nb::object ToText(const std::string& bytes) {
+  return nb::bytes(bytes.data(), bytes.size()).attr("decode")("errors"_a = "replace");
+}
+
 nb::object StorageRecord(const StorageStats& storage) {
+  nb::list levels;
+  for (const StoreLevelStats& level : storage.levels) {
+    levels.append(Record("StoreLevelStats", {{"name", ToText(level.name)},
+                                             {"failing", level.failing},
+                                             {"queued_pages", level.queued_pages},
+                                             {"errors", level.errors},
+                                             {"last_error", ToText(level.last_error)}}));
+  }
   return Record("StorageStats", {{"queued_pages", storage.queued_pages},
                                  {"prefetch_pages", storage.prefetch_pages},
                                  {"hit_tokens", storage.hit_tokens},
@@ -58,7 +71,8 @@ nb::object StorageRecord(const StorageStats& storage) {
                                  {"fetched_pages", storage.fetched_pages},
                                  {"failed_fetches", storage.failed_fetches},
                                  {"store_latency", LatencyRecord(storage.store_latency)},
-                                 {"fetch_latency", LatencyRecord(storage.fetch_latency)}});
+                                 {"fetch_latency", LatencyRecord(storage.fetch_latency)},
+                                 {"levels", levels}});
 }
 
 nb::object Stats(const PyCache& self) {
@@ -102,21 +116,22 @@ PyPrefix FindPrefix(const PyCache& self, nb::handle tokens, nb::handle scope) {
   return PyPrefix(OnTokens<kCall>(self, tokens, scope));
 }
 
+void Wait(const PyPrefetch& self, nb::handle timeout) {
+  const auto prefetch = self.Get();
+  AwaitInterruptibly([&](absl::Duration slice) { return prefetch->Await(slice); },
+                     ReadTimeout(timeout));
+}
+
 // Prefetch::Take ends the fetch, so the part of the wait that a signal may end comes before it.
 PyPrefix Take(const PyPrefetch& self, nb::handle timeout) {
   const auto prefetch = self.Get();
   const absl::Duration limit = ReadTimeout(timeout);
-  const auto start = std::chrono::steady_clock::now();
+  const absl::Time deadline = absl::Now() + limit;
+  if (limit > absl::ZeroDuration()) prefetch->Expedite();
   AwaitInterruptibly([&](absl::Duration slice) {
-    const auto slice_start = std::chrono::steady_clock::now();
-    while (!prefetch->done()) {
-      const auto now = std::chrono::steady_clock::now();
-      if (absl::FromChrono(now - start) >= limit) break;
-      if (absl::FromChrono(now - slice_start) >= slice)
-        return absl::DeadlineExceededError("still fetching");
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-    }
-    return absl::OkStatus();
+    const absl::Duration left = deadline - absl::Now();
+    const absl::Status status = prefetch->Await(std::min(slice, left));
+    return left <= slice ? absl::OkStatus() : status;
   });
   return PyPrefix(Unlocked([&] { return prefetch->Take(absl::ZeroDuration()); }));
 }
@@ -236,6 +251,8 @@ void BindStep(nb::module_& module) {
 void BindSequence(nb::module_& module) {
   nb::class_<PyPrefetch, AnyHandle>(module, "Prefetch")
       .def("done", [](const PyPrefetch& self) { return self->done(); })
+      .def("wait", Wait, "timeout"_a = nb::none())
+      .def("expedite", [](const PyPrefetch& self) { self->Expedite(); })
       .def("take", Take, "timeout"_a = nb::none());
 
   nb::class_<PyPrefix, AnyHandle>(module, "Prefix")
@@ -338,6 +355,16 @@ void BindCache(nb::module_& module) {
             const auto cache = self.Get();
             AwaitInterruptibly([&](absl::Duration slice) { return cache->Drain(slice); },
                                ReadTimeout(timeout));
+          },
+          "timeout"_a = nb::none())
+      .def(
+          "flush",
+          [](const PyCache& self, nb::handle timeout) {
+            const auto status = std::make_shared<absl::Status>();
+            RunInterruptibly([cache = self.Get(), limit = ReadTimeout(timeout), status] {
+              *status = cache->Flush(limit);
+            });
+            Check(*status);
           },
           "timeout"_a = nb::none())
       .def("stats", Stats)

@@ -45,6 +45,7 @@ from kvtier._records import (
     RequestScope,
     Reservation,
     StorageStats,
+    StoreLevelStats,
     TierStats,
     TransferStats,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "Sequence",
     "Step",
     "StorageStats",
+    "StoreLevelStats",
     "TierStats",
     "Transfer",
     "TransferEngine",

@@ -374,9 +374,13 @@ class Prefetch(Closable):
     Closing it stops the fetch, and what has arrived stays cached.
     """
     def done(self) -> bool:
-        """Whether `take` would not have to wait."""
+        """Whether waiting would bring nothing more."""
+    def wait(self, timeout: _Time | None = None) -> None:
+        """Blocks until it is done, without taking it, or raises DeadlineExceededError."""
+    def expedite(self) -> None:
+        """Its request is the next to be admitted: the fetch goes first, and has no quota."""
     def take(self, timeout: _Time | None = None) -> Prefix:
-        """Blocks up to `timeout`, stops the fetch, and matches what has arrived."""
+        """Expedites it, blocks up to `timeout`, stops the fetch, and matches what has arrived."""
 
 class Sequence(Closable):
     """A running request, which keeps its cache.
@@ -484,6 +488,8 @@ class KvCache(Closable):
         """Removes the tier's pages without backing them up, except those that are held."""
     def drain(self, timeout: _Time | None = None) -> None:
         """Blocks for all transfers, stores and fetches. Those queued meanwhile can prolong it."""
+    def flush(self, timeout: _Time | None = None) -> None:
+        """Backs up and stores what only the device has, or raises an error that says why not."""
     def stats(self) -> CacheStats: ...
     def take_events(self) -> CacheEvents:
         """Empties the feed, which `max_events` turns on."""

@@ -1,7 +1,7 @@
 """Immutable values that calls take and return. Fields are given by name, so more can be added."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -136,6 +136,17 @@ class TierStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StoreLevelStats:
+    """A store, or one of a stack. It is `failing` if its last write or read met an error."""
+
+    name: str
+    failing: bool
+    queued_pages: int
+    errors: int
+    last_error: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class StorageStats:
     """Pages that are queued or prefetched now, then totals. All zero without a store."""
 
@@ -149,6 +160,7 @@ class StorageStats:
     failed_fetches: int
     store_latency: LatencyHistogram
     fetch_latency: LatencyHistogram
+    levels: list[StoreLevelStats] = field(default_factory=list)  # nearest first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,6 +63,7 @@ class _Reader:
             yield from self._requests(stats)
             yield from self._tiers(stats)
             yield from self._storage(stats)
+            yield from self._levels(stats)
             stats = stats.transfers
         if stats is not None:
             yield from self._transfers(stats)
@@ -117,6 +118,19 @@ class _Reader:
         }.items():
             value = getattr(stats.storage, name.removesuffix("_total"))
             yield self._metric(f"storage_{name}", text, value)
+
+    def _levels(self, stats: CacheStats) -> Iterator[Metric]:
+        for name, text in {
+            "failing": "1 if the store's last write or read met an error",
+            "queued_pages": "Pages that wait for the store",
+            "errors_total": "Calls to the store that met an error",
+        }.items():
+            metric = self._metric(f"store_{name}", text, {})
+            for place, level in enumerate(stats.storage.levels):
+                labels = {**self.labels, "level": str(place), "store": level.name}
+                value = getattr(level, name.removesuffix("_total"))
+                metric.add_sample(f"kvtier_store_{name}", labels, float(value))
+            yield metric
 
     def _transfers(self, stats: TransferStats) -> Iterator[Metric]:
         for name, field, text in (

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import socket
 
 import pytest
 import torch
@@ -177,6 +178,52 @@ def test_prometheus_reads_the_statistics_of_live_caches(device):
     assert generate_latest(registry).count(b"# TYPE kvtier_requests_total counter") == 1
     engines[0].cache.close()
     assert read("requests_total") is None
+
+
+def test_a_flush_saves_what_only_the_device_has(device, tmp_path):
+    store = kvtier.open_store(f"file://{tmp_path}?size=8MiB")
+    engine = Engine(device, store=store, backup="write_back")
+    engine.serve(PROMPT)
+    engine.cache.drain()
+    assert engine.cache.stats().storage.stored_pages == 0
+    engine.cache.flush(timeout="1m")
+    assert Engine(device, store=store).serve(PROMPT) == hit(storage=12)
+
+
+def test_a_prefetch_is_awaited_without_being_taken_and_goes_on_when_expedited(device, tmp_path):
+    engine = Engine(device, store=f"file://{tmp_path}?size=8MiB", max_prefetch_pages=3)
+    prompts = [PROMPT, PROMPT[1:] + [1], PROMPT[2:] + [1, 2]]
+    for prompt in prompts:
+        engine.serve(prompt)
+    engine.cache.drain()
+    engine.cache.clear("device")
+    engine.cache.clear("host")
+    first, second, third = map(engine.cache.start_prefetch, prompts)
+    first.wait()
+    with pytest.raises(kvtier.DeadlineExceededError):
+        second.wait(0.05)
+    second.expedite()
+    second.wait()
+    assert third.take().hit == hit(storage=12)
+    assert first.take(0).hit == second.take(0).hit == hit(storage=12)
+
+
+def test_a_failing_level_shows_in_the_statistics_and_a_gauge(device, tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        urls = [f"file://{tmp_path}?size=8MiB", f"redis://:secret@{address}"]
+        engine = Engine(device, store=kvtier.stack_stores(list(map(kvtier.open_store, urls))))
+        engine.serve(PROMPT)
+        engine.cache.drain()
+    disk, server = engine.cache.stats().storage.levels
+    assert (disk.failing, disk.errors, server.failing) == (False, 0, True)
+    assert address in server.name and "secret" not in server.name + server.last_error
+    registry = CollectorRegistry()
+    registry.register(Collector(engine.cache))
+    for place, level in enumerate((disk, server)):
+        labels = {"level": str(place), "store": level.name}
+        assert registry.get_sample_value("kvtier_store_failing", labels) == place
 
 
 def test_the_index_files_an_engines_own_hashes():
