@@ -74,9 +74,26 @@ TEST(ReplayStore, AServerThatIsDownCostsOnlyMisses) {
   if (const std::string why = WhyNoValkey(); !why.empty()) GTEST_SKIP() << why;
   RedisServer server;
   server.Freeze();
-  const FlatJson run = ReplayJson(kFlags, kFirst, {"--store", server.url() + "?timeout=50ms"});
+  const Outcome outcome =
+      RunReplay(kFlags + "--json", kFirst, {"--store", server.url() + "?timeout=50ms"});
+  const FlatJson run(outcome.out);
   ExpectStorageHits(run, 0);
   EXPECT_EQ(run["failed_stores"], 2);
+  EXPECT_EQ(outcome.exit_status, 3);
+}
+
+TEST(ReplayStore, AFullServerGivesTheResultsThenTheCauseAndStatus3) {
+  if (const std::string why = WhyNoValkey(); !why.empty()) GTEST_SKIP() << why;
+  const RedisServer server({"--maxmemory", "1", "--maxmemory-policy", "noeviction"});
+  const Outcome full = RunReplay(kFlags, kFirst + kSecond, {"--store", server.url()});
+  EXPECT_EQ(full.exit_status, 3);
+  EXPECT_THAT(full.out, ::testing::HasSubstr("Stored 0 pages"));
+  EXPECT_THAT(full.err, ::testing::ContainsRegex(server.address() + " failed .*maxmemory"));
+
+  server.Cli({"CONFIG", "SET", "maxmemory", "0"});
+  const Outcome healthy = RunReplay(kFlags, kFirst + kSecond, {"--store", server.url()});
+  EXPECT_EQ(healthy.exit_status, 0);
+  EXPECT_EQ(healthy.err, "");
 }
 
 TEST(ReplayStore, AUrlInTheWrongPlaceIsQuotedWithoutItsPassword) {

@@ -63,7 +63,15 @@ absl::StatusOr<ExitStatus> RunReplay(const Setup& setup) {
                                             " hit pages, but the model checked ",
                                             result.checks.verified_pages));
   }
-  return kSuccess;
+  ExitStatus status = kSuccess;
+  for (const StoreLevelStats& level : result.cache.storage.levels) {
+    if (level.errors == 0) continue;
+    Complain(
+        absl::StrCat(level.name, " failed ", level.errors,
+                     " of its calls, so the results lack hits; the last time: ", level.last_error));
+    status = kFailure;
+  }
+  return status;
 }
 
 absl::StatusOr<ExitStatus> Run(int argc, const char* const* argv) {
