@@ -17,9 +17,9 @@ if(KVTIER_HAVE_CUDA)
   target_sources(kvtier-bench PRIVATE cache_kernel_cases.cc dense_copy.cu)
   target_link_libraries(kvtier-bench PRIVATE CUDA::cudart_static)
 endif()
-target_sources(kvtier-bench PRIVATE storage_cases.cc ../tests/storage/redis_server.cc
+target_sources(kvtier-bench PRIVATE storage_cases.cc tier_cases.cc ../tests/storage/redis_server.cc
   ../tests/storage/tcp_proxy.cc)
-set_source_files_properties(storage_cases.cc ../tests/storage/redis_server.cc
+set_source_files_properties(storage_cases.cc tier_cases.cc ../tests/storage/redis_server.cc
   ../tests/storage/tcp_proxy.cc
   PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests)
 target_sources(kvtier-bench PRIVATE cache_cases.cc)

@@ -21,7 +21,8 @@ constexpr Rounds kRounds = {.warm_up = 3, .measured = 41};
 class FullCache {
  public:
   // `fills` is how many times over the requests fill the host.
-  FullCache(int64_t host_pages, double fills) : cache_(Create(host_pages)) {
+  FullCache(int64_t host_pages, double fills, int64_t device_pages = kDevicePages)
+      : cache_(Create(device_pages, host_pages)) {
     for (int64_t pages = 0; pages < host_pages * fills;) {
       const std::vector<Token> tokens = NewTokens(512 + random_() % (32'768 - 511));
       Serve(tokens);
@@ -53,14 +54,14 @@ class FullCache {
   double ServeMiss() { return Serve(NewTokens(kRequestTokens)); }
 
  private:
-  static KvCache Create(int64_t host_pages) {
+  static KvCache Create(int64_t device_pages, int64_t host_pages) {
     const KvGeometry geometry = Must(KvGeometry::Mha({.layers = 1,
                                                       .kv_heads = 1,
                                                       .head_dim = 1,
                                                       .dtype = DType::kFloat8E4M3,
                                                       .page_size = kPageSize}));
     const DevicePool pool =
-        Must(DevicePool::Create(Must(Device::Open("cpu")), geometry, {.pages = kDevicePages}));
+        Must(DevicePool::Create(Must(Device::Open("cpu")), geometry, {.pages = device_pages}));
     return Must(KvCache::Create(pool, Must(HostPool::Create(pool, {.pages = host_pages})),
                                 {.transfer = {.staging_bytes = kMiB}}));
   }
@@ -91,6 +92,95 @@ Result Scale(Context& /*context*/) {
           .unit = "ns/page"};
 }
 
+// Running requests that have computed all their tokens.
+class Batch {
+ public:
+  Batch(FullCache& full, int64_t rows, int64_t tokens) : cache_(full.cache()) {
+    sequences_.reserve(rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      const Sequence& sequence =
+          sequences_.emplace_back(Must(cache_.Begin(Must(cache_.Match(full.NewTokens(tokens))))));
+      Must(Must(cache_.Prepare({{sequence, tokens}}, Stream())).Commit(Stream()));
+      items_.emplace_back(sequence, 1);
+    }
+    Must(cache_.Drain());
+  }
+
+  const std::vector<Sequence>& sequences() const { return sequences_; }
+  // One token for each.
+  Step Prepare() const { return Must(cache_.Prepare(items_, Stream())); }
+
+ private:
+  const KvCache& cache_;
+  std::vector<Sequence> sequences_;
+  std::vector<StepItem> items_;
+};
+
+// A sample is the mean of as many steps as a page has tokens, so every row takes and fills a page.
+// With `staggered` they do so in turn, and every step starts a backup.
+Result DecodeStep(bool staggered) {
+  constexpr int64_t kRows = 256;
+  constexpr int64_t kWidth = 4096 / kPageSize + kRounds.warm_up + kRounds.measured + 1;
+  FullCache full(8 * kDevicePages, 2, /*device_pages=*/4 * kDevicePages);
+  const Batch batch(full, kRows, 4096);
+  for (int64_t row = 0; staggered && row < kRows; ++row) {
+    Must(batch.sequences()[row].Truncate(4096 - row % kPageSize));
+  }
+  std::vector<PageId> tables(kRows * kWidth);
+  const auto decode = [&] {
+    double seconds = 0;
+    for (int i = 0; i < kPageSize; ++i) {
+      const std::vector<Token> tokens = full.NewTokens(kRows);
+      for (int row = 0; row < kRows; ++row) Must(batch.sequences()[row].Append({tokens[row]}));
+      seconds += Seconds([&] {
+        const Step step = batch.Prepare();
+        Must(step.FillPageTables(absl::MakeSpan(tables), step.max_pages()));
+        Must(step.Commit(Stream()));
+      });
+      Must(full.cache().Drain());
+    }
+    return seconds / kPageSize;
+  };
+  const auto copy = [&] {
+    std::vector<std::vector<PageId>> rows;
+    for (const Sequence& sequence : batch.sequences()) rows.push_back(sequence.pages());
+    const auto copy_rows = [&] {
+      for (int i = 0; i < kPageSize; ++i) {
+        PageId* out = tables.data();
+        for (const std::vector<PageId>& row : rows) out = std::copy(row.begin(), row.end(), out);
+      }
+    };
+    return Seconds(copy_rows) / kPageSize;
+  };
+  const auto [ours, copying] = Compare(decode, copy, kRounds);
+  return {.value = ours * 1e6, .baseline = copying * 1e6, .unit = "us"};
+}
+
+Result DropStep(Context& /*context*/) {
+  FullCache large_cache(kDevicePages, 2);
+  FullCache small_cache(kDevicePages, 2);
+  const Batch large(large_cache, 10'240, kPageSize);
+  const Batch small(small_cache, 1'024, kPageSize);
+  const auto drop = [](const Batch& batch) {
+    Step step = batch.Prepare();
+    return Seconds([&] { step = Step(); });
+  };
+  const auto [with_large, with_small] =
+      Compare([&] { return drop(large); }, [&] { return drop(small); }, kRounds);
+  return {.value = with_large * 1e6, .baseline = with_small * 1e6, .unit = "us"};
+}
+
+// Each cache is filled anew, since only the first change finds it full.
+Result WeightsVersion(Context& /*context*/) {
+  const auto change = [](int64_t host_pages) {
+    const FullCache full(host_pages, 1.1);
+    return Seconds([&] { Must(full.cache().SetWeightsVersion("next")); });
+  };
+  const auto [with_large, with_small] =
+      Compare([&] { return change(2 * kMillion); }, [&] { return change(kMillion / 5); });
+  return {.value = with_large * 1e6, .baseline = with_small * 1e6, .unit = "us"};
+}
+
 int64_t ResidentBytes() {
   malloc_trim(0);
   int64_t mapped = 0;
@@ -113,6 +203,12 @@ Result Metadata(Context& /*context*/) {
 const bool registered = Register([](Suite& suite) {
   suite.Add("cache/request", RatioAtMost(2.5), Needs::kNothing, Request);
   suite.Add("cache/scale", RatioAtMost(1.5), Needs::kNothing, Scale);
+  suite.Add("cache/decode_step", RatioAtMost(10), Needs::kNothing,
+            [](Context&) { return DecodeStep(false); });
+  suite.Add("cache/decode_step/staggered", {}, Needs::kNothing,
+            [](Context&) { return DecodeStep(true); });
+  suite.Add("cache/drop_step", RatioAtMost(13), Needs::kNothing, DropStep);
+  suite.Add("cache/weights_version", RatioAtMost(2), Needs::kNothing, WeightsVersion);
   suite.Add("cache/metadata", ValueAtMost(256), Needs::kNothing, Metadata);
 });
 
