@@ -192,7 +192,7 @@ def test_a_flush_saves_what_only_the_device_has(device, tmp_path):
 
 def test_a_prefetch_is_awaited_without_being_taken_and_goes_on_when_expedited(device, tmp_path):
     engine = Engine(device, store=f"file://{tmp_path}?size=8MiB", max_prefetch_pages=3)
-    prompts = [PROMPT, PROMPT[1:] + [1], PROMPT[2:] + [1, 2]]
+    prompts = [PROMPT, [*PROMPT[1:], 1], [*PROMPT[2:], 1, 2]]
     for prompt in prompts:
         engine.serve(prompt)
     engine.cache.drain()
