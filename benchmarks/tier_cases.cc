@@ -89,6 +89,7 @@ class Rig {
     Must(cache_.Clear(Tier::kHost));
     return Rate(Seconds([&] {
       std::vector<Prefetch> queue;
+      queue.reserve(kRequests);
       for (const auto& tokens : requests_) queue.push_back(Must(cache_.StartPrefetch(tokens)));
       for (const Prefetch& prefetch : queue) {
         const Hit hit = Must(prefetch.Take(absl::InfiniteDuration())).hit();

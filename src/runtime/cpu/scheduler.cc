@@ -105,6 +105,7 @@ absl::Status Scheduler::Synchronize(const Mark& mark) {
 absl::Status Scheduler::SynchronizeAll() {
   const MutexLock lock(mutex_);
   std::vector<std::pair<uint64_t, uint64_t>> goals;
+  goals.reserve(queues_.size());
   for (const auto& [id, queue] : queues_) goals.emplace_back(id, queue.queued);
   return RunUntil([&] {
     return std::all_of(goals.begin(), goals.end(), [&](const auto& goal) {
