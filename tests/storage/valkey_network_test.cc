@@ -16,7 +16,8 @@ class ValkeyNetwork : public ::testing::Test {
 
 TEST_F(ValkeyNetwork, CallsSendAllTheirCommandsSideBySideBeforeAnyReplyComes) {
   const RedisServer server;
-  TcpProxy proxy(server.port());
+  // How much a read asks for at once follows the server's distance.
+  TcpProxy proxy(server.port(), absl::Milliseconds(8));
   const Store store = OpenPatient(proxy.url());
   const Keys stored = MakeKeys(12, "stored");
   ASSERT_EQ(Put(store, stored, 2 * kMiB), All('+', 12));
