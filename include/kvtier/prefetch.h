@@ -28,7 +28,8 @@ class Prefetch {
   // Blocks until it is done, without taking it, or returns DeadlineExceeded.
   absl::Status Await(absl::Duration timeout = absl::InfiniteDuration()) const;
   // Its request is the next to be admitted. From now on the fetch goes first, has no quota and
-  // gives way to nobody, and it also brings what memory has lost since it began. Does not block.
+  // gives way to nobody, and it also brings what memory has lost since it began. Like a Prefix, it
+  // holds the pages that both tiers have. Does not block.
   void Expedite() const;
 
   // Expedites the fetch and waits up to `timeout` for it, stops it, and matches the request as

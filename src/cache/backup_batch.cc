@@ -16,8 +16,7 @@ const Claim& BackupBatch::Add(const KeyRun& run, absl::Span<const EntryId> sourc
                               Displace displace, SpareChains::Offer* holder) {
   assert(sources.size() >= run.keys.size());
   const auto make_room = [&](int64_t pages) {
-    if (displace == Displace::kNobody) return;
-    group_.host_tier().spares().GiveWay(pages, SpareChains::Kind::kPrefetch);
+    group_.host_tier().spares().GiveWay(pages, displace);
   };
   additions_.push_back({Claim::Reserve(group_.host(), run, make_room), holder});
   const Claim& claim = additions_.back().claim;
@@ -88,7 +87,8 @@ void WriteBack(LayerGroup& group, absl::Span<const EntryId> victims) {
   absl::flat_hash_set<EntryId> unplaced;
   for (const EntryId victim : victims) {
     if (!unplaced.contains(victim)) {
-      if (host.table().Find(device[victim].key()) != kNoEntry) continue;
+      const EntryId copy = host.table().Find(device[victim].key());
+      if (copy != kNoEntry && host[copy].state() != EntryTable::State::kAbandoned) continue;
       std::vector<EntryId> path;
       for (EntryId id = victim; id != kNoEntry; id = device[id].parent()) path.push_back(id);
       std::ranges::reverse(path);
@@ -96,7 +96,7 @@ void WriteBack(LayerGroup& group, absl::Span<const EntryId> victims) {
       const int64_t present = host.CountRun(keys);
       const Claim& claim =
           backup.Add(KeyRun::Of(keys, present, std::ssize(keys), group.generation()),
-                     absl::MakeSpan(path).subspan(present), BackupBatch::Displace::kSpares);
+                     absl::MakeSpan(path).subspan(present), BackupBatch::Displace::kCopy);
       host.Use(claim.entries());
       unplaced.insert(path.begin() + claim.end(), path.end());
     }

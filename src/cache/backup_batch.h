@@ -15,8 +15,8 @@ namespace kvtier::internal {
 // calls need the cache's lock, which is kept from the first addition to the start.
 class BackupBatch {
  public:
-  // Whether running requests and prefetches give up host pages for an addition.
-  enum class Displace : bool { kNobody, kSpares };
+  // The last kind of chain that gives up its host pages for an addition.
+  using Displace = SpareChains::Kind;
 
   explicit BackupBatch(LayerGroup& group) : group_(group) {}
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cache/cache_state.h"
-#include "cache/step_state.h"
+#include "cache/deferred_steps.h"
 
 namespace kvtier::internal {
 

@@ -79,6 +79,7 @@ CacheStats CacheState::stats() const {
 
 CacheEvents CacheState::TakeEvents() {
   const MutexLock lock(mutex_);
+  group_->ReportExpired();
   return feed_.Take();
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <optional>
+#include <string>
+#include <type_traits>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -19,11 +21,12 @@ struct Path {
   std::optional<PageKey> parent;
 };
 
-// Every device entry once, each path after the one that has its parent.
+// Every device entry of this generation once, each path after the one that has its parent.
 std::vector<Path> ListPaths(const PageTier& device) {
   std::vector<Path> paths;
   absl::flat_hash_set<EntryId> seen;
-  for (EntryId id : device.table().Leaves()) {
+  for (EntryId id : device.table().ListCurrent()) {
+    if (seen.contains(id)) continue;
     Path& path = paths.emplace_back();
     for (; id != kNoEntry && seen.insert(id).second; id = device[id].parent()) {
       path.keys.push_back(device[id].key());
@@ -39,39 +42,41 @@ std::vector<Path> ListPaths(const PageTier& device) {
 // backup policy's business.
 class Flusher {
  public:
-  Flusher(CacheState& cache, absl::Time deadline)
+  Flusher(CacheState& cache, absl::Duration timeout)
       : cache_(cache),
         group_(cache.group()),
+        writer_(group_.host_tier().writer()),
         generation_(group_.generation()),
-        deadline_(deadline) {}
+        halfway_(absl::Now() + timeout / 2),
+        deadline_(absl::Now() + timeout) {}
 
   absl::Status Run() {
+    KVTIER_RETURN_IF_ERROR(cache_.link().status());
     const std::vector<Path> paths = ListPaths(group_.device());
-    const int64_t unstored_before = CountUnstored();
-    KVTIER_RETURN_IF_ERROR(group_.host_tier().writer().enabled() ? ToStores(paths) : ToHost(paths));
-    if (unplaced_ > 0) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the host has no room for ", unplaced_, " of the device's pages"));
-    }
-    const int64_t unstored = CountUnstored() - unstored_before;
-    if (unstored == 0) return absl::OkStatus();
-    std::string message = absl::StrCat(unstored, " pages were not stored");
-    for (const StoreLevelStats& level : group_.host_tier().storage_stats().levels) {
-      if (level.failing) absl::StrAppend(&message, "; ", level.name, ": ", level.last_error);
-    }
-    return absl::UnavailableError(message);
+    KVTIER_RETURN_IF_ERROR(writer_.enabled() ? ToStores(paths) : ToHost(paths));
+    if (unplaced_ == 0) return absl::OkStatus();
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the host has no room for ", unplaced_, " of the device's pages"));
   }
 
  private:
-  // All must fit at once.
+  // All must fit at once. What it changes does not depend on how far the transfers have got.
   absl::Status ToHost(absl::Span<const Path> paths) {
     for (const Path& path : paths) BackUp({path.keys, path.first, path.parent, generation_});
-    return EndRound();
+    if (backup_) KVTIER_RETURN_IF_ERROR(backup_->Start().status());
+    backup_.reset();
+    return WithoutLock([&] { return cache_.link().monitor().Drain(deadline_ - absl::Now()); });
   }
 
   // The host is only a passage, so the pages go in rounds. A prefix goes after its continuations,
   // so that a full store keeps it longer.
   absl::Status ToStores(absl::Span<const Path> paths) {
+    // Pages that wait for a store must not lose their room.
+    KVTIER_RETURN_IF_ERROR(EndRound());
+    const int64_t room = group_.host_tier().spares().Probe(group_.host().pages());
+    round_pages_ = std::max<int64_t>(1, std::min(room, writer_.max_queued_pages()) / 2);
+    const int64_t unstored_before = CountUnstored();
+
     std::vector<KeyRun> absent;
     for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
       KVTIER_RETURN_IF_ERROR(StoreWhatTheHostHas(*path, absent));
@@ -81,7 +86,10 @@ class Flusher {
       KVTIER_RETURN_IF_ERROR(FitInRound(std::ssize(run.keys)));
       BackUp(run);
     }
-    return EndRound();
+    KVTIER_RETURN_IF_ERROR(EndRound(/*is_last=*/true));
+    const int64_t unstored = CountUnstored() - unstored_before;
+    if (unstored == 0) return absl::OkStatus();
+    return absl::UnavailableError(absl::StrCat(unstored, " pages were not stored", ListTroubles()));
   }
 
   // Adds the rest of the path to `absent`, in runs that fit a round. They have no parent, since a
@@ -91,19 +99,19 @@ class Flusher {
     const auto find = [&](int64_t i) { return group_.host().FindPublished(keys[i]); };
     for (int64_t end = std::ssize(keys), begin = end; end > 0; end = begin) {
       KVTIER_RETURN_IF_ERROR(FitInRound(0));
-      const int64_t lowest = std::max<int64_t>(0, end - (round_pages() - in_round_));
+      const int64_t lowest = std::max<int64_t>(0, end - (round_pages_ - in_round_));
       std::vector<EntryId> present;
       for (; begin > lowest && find(begin - 1) != kNoEntry; --begin) {
         present.push_back(find(begin - 1));
       }
       if (present.empty()) {
-        while (begin > std::max<int64_t>(0, end - round_pages()) && find(begin - 1) == kNoEntry) {
+        while (begin > std::max<int64_t>(0, end - round_pages_) && find(begin - 1) == kNoEntry) {
           --begin;
         }
         absent.push_back({keys.subspan(begin, end - begin), path.first + begin, {}, generation_});
       }
       std::ranges::reverse(present);
-      group_.host_tier().writer().Store(present, nullptr);
+      writer_.Store(present, nullptr);
       in_round_ += std::ssize(present);
     }
     return absl::OkStatus();
@@ -115,32 +123,47 @@ class Flusher {
     group_.device().table().FindRun(run.keys, sources);
     run.keys = run.keys.first(sources.size());
     if (!backup_) backup_.emplace(group_);
-    const Claim& claim = backup_->Add(run, sources, BackupBatch::Displace::kSpares);
+    const Claim& claim = backup_->Add(run, sources, BackupBatch::Displace::kCopy);
     group_.host().Use(claim.entries());
     unplaced_ += run.first + std::ssize(run.keys) - claim.end();
   }
 
-  int64_t round_pages() const {
-    const int64_t queue = group_.host_tier().writer().max_queued_pages();
-    return std::max<int64_t>(1, std::min(group_.host().pages(), queue) / 2);
-  }
-
   // Ends the round if it is full, or has no room for `pages`, which it then counts.
   absl::Status FitInRound(int64_t pages) {
-    if (in_round_ + std::max<int64_t>(1, pages) > round_pages()) KVTIER_RETURN_IF_ERROR(EndRound());
+    if (in_round_ + std::max<int64_t>(1, pages) > round_pages_) KVTIER_RETURN_IF_ERROR(EndRound());
     in_round_ += pages;
     return absl::OkStatus();
   }
 
-  // What was backed up is held until it has been stored.
-  absl::Status EndRound() {
+  // What was backed up is held until it has been stored. A slow store of a stack gets half of the
+  // time, and then the others go on without it.
+  absl::Status EndRound(bool is_last = false) {
     if (backup_) KVTIER_RETURN_IF_ERROR(backup_->Start().status());
-    Mutex& mutex = cache_.mutex();
-    mutex.AssertHeld();
-    absl::Status status = Unlocked(mutex, [&] { return cache_.Drain(deadline_ - absl::Now()); });
+    const bool in_time =
+        WithoutLock([&] { return writer_.AwaitStores(is_last ? deadline_ : halfway_, deadline_); });
     backup_.reset();
     in_round_ = 0;
-    return status;
+    if (in_time) return cache_.link().status();
+    return absl::DeadlineExceededError("stores are still running" + ListTroubles());
+  }
+
+  template <typename Wait>
+  std::invoke_result_t<Wait> WithoutLock(Wait wait) const {
+    Mutex& mutex = cache_.mutex();
+    mutex.AssertHeld();
+    return Unlocked(mutex, wait);
+  }
+
+  std::string ListTroubles() const {
+    std::string text;
+    for (const StoreLevelStats& level : group_.host_tier().storage_stats().levels) {
+      if (level.failing) {
+        absl::StrAppend(&text, "; ", level.name, ": ", level.last_error);
+      } else if (level.queued_pages > 0) {
+        absl::StrAppend(&text, "; ", level.queued_pages, " pages wait for ", level.name);
+      }
+    }
+    return text;
   }
 
   int64_t CountUnstored() const {
@@ -150,9 +173,12 @@ class Flusher {
 
   CacheState& cache_;
   LayerGroup& group_;
+  StoreWriter& writer_;
   const int64_t generation_;
+  const absl::Time halfway_;
   const absl::Time deadline_;
   std::optional<BackupBatch> backup_;
+  int64_t round_pages_ = 1;
   int64_t in_round_ = 0;
   int64_t unplaced_ = 0;
 };
@@ -160,13 +186,8 @@ class Flusher {
 }  // namespace
 
 absl::Status Flush(CacheState& cache, absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
-  // Pages that wait for a store must not lose their room. Without one, what a
-  // flush changes does not depend on how far the transfers have got.
-  KVTIER_RETURN_IF_ERROR(cache.group().host_tier().writer().enabled() ? cache.Drain(timeout)
-                                                                      : cache.link().status());
   const MutexLock lock(cache.mutex());
-  return Flusher(cache, deadline).Run();
+  return Flusher(cache, timeout).Run();
 }
 
 }  // namespace kvtier::internal

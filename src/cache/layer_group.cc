@@ -1,6 +1,5 @@
 #include "cache/layer_group.h"
 
-#include <limits>
 #include <utility>
 
 #include "core/access.h"
@@ -66,8 +65,13 @@ void LayerGroup::BeginGeneration() {
 }
 
 void LayerGroup::ClearHost() {
-  host_tier_->spares().GiveWay(std::numeric_limits<int64_t>::max(), SpareChains::Kind::kCopy);
+  host_tier_->spares().EmptyAllCopies();
   host().Clear();
+}
+
+void LayerGroup::ReportExpired() {
+  device().ReportExpired();
+  host().ReportExpired();
 }
 
 void LayerGroup::CountDroppedBackups(int64_t pages) {

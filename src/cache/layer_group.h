@@ -52,7 +52,9 @@ class LayerGroup {
   }
   int64_t generation() { return device().table().generation(); }
 
+  // As PageTier's, for both tiers.
   void BeginGeneration();
+  void ReportExpired();
   // Running requests give up the host's copies of their pages first.
   void ClearHost();
   void CountDroppedBackups(int64_t pages);

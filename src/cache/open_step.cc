@@ -46,7 +46,7 @@ absl::Status OpenStep::Open() {
       KVTIER_RETURN_IF_ERROR(CheckRow(entered));
       rows_[entered].request->EnterStep(rows_[entered].tokens, pages);
     }
-    KVTIER_RETURN_IF_ERROR(cache_->link().backend().CheckNotCapturing(stream_));
+    KVTIER_RETURN_IF_ERROR(CheckNotCapturing());
     return pages.Acquire(loads_);
   }();
   if (!status.ok()) {

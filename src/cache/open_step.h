@@ -35,6 +35,10 @@ class OpenStep {
 
   CacheState& cache() const { return *cache_; }
   Stream stream() const { return stream_; }
+  // Of its stream. Needs no lock.
+  absl::Status CheckNotCapturing() const {
+    return cache_->link().backend().CheckNotCapturing(stream_);
+  }
   absl::Span<const Row> rows() const { return rows_; }
   const Sizes& sizes() const { return sizes_; }
   // Its own load, and earlier ones that may still be filling its pages.

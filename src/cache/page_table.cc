@@ -2,14 +2,10 @@
 
 #include <algorithm>
 #include <cassert>
-#include <utility>
 
 #include "absl/container/inlined_vector.h"
-#include "core/status.h"
 
 namespace kvtier::internal {
-
-using Displace = BackupBatch::Displace;
 
 PageTable::PageTable(LayerGroup& group, const Request& request)
     : group_(group),
@@ -43,15 +39,6 @@ PageTable::~PageTable() { DropPages(0); }
 
 bool PageTable::IsPrivate(int64_t page) const {
   return page >= device_.end() || group_.device()[device_[page]].page() != pages_[page];
-}
-
-bool PageTable::MayShareLastPage() const {
-  return request_.ends_within_a_page() &&
-         (device_.end() > request_.full_pages() || !group_.shared_pages().empty());
-}
-
-absl::Span<const PageKey> PageTable::keys_on_host() const {
-  return request_.keys().first(std::min(host_.end(), request_.full_pages()));
 }
 
 void PageTable::Settle() {
@@ -107,97 +94,6 @@ void PageTable::End(bool is_last_fork) {
       request_.keys().subspan(0, std::max(host_.end(), offered_pages_)));
 }
 
-void PageTable::PlanStep(int64_t tokens, StepPages& step) {
-  const int64_t room = request_.used_pages() * request_.page_size() - request_.computed();
-  plan_ = {.device_end = device_.end(),
-           .fresh_pages = tokens <= room ? 0 : request_.PagesFor(tokens - room)};
-  if (!resident()) {
-    PlanLoad(step);
-  } else if (tokens > 0 && MayShareLastPage()) {
-    PlanWriteToLastPage(step);
-  }
-  has_run_ ? step.Await(last_use_) : step.AwaitWrites(device_.entries());
-  step.AskFresh(plan_.fresh_pages);
-}
-
-void PageTable::PlanLoad(StepPages& step) {
-  const auto keys = keys_on_host();
-  AttachDevice(keys);
-  const auto entries = host_.From(device_.end());
-  const size_t shared = keys.size() - device_.end();
-  step.AskSharedLoad(entries.first(shared));
-  step.AskLoad(entries.subspan(shared));
-  step.AskLoad(parked_.ids(), parked_write_);
-}
-
-// Of the owners of a shared page, the last to write needs no copy.
-void PageTable::PlanWriteToLastPage(StepPages& step) {
-  const PageId page = pages_.back();
-  if (IsPrivate(request_.full_pages())) {
-    const SharedPages& shared = group_.shared_pages();
-    if (const int owners = shared.owners(page); owners == 1 || step.CountWriter(page) == owners) {
-      for (const FencePtr& use : shared.former_uses(page)) step.Await(use);
-      return;
-    }
-  }
-  plan_.copies_last_page = true;
-  step.AskCopy(page, /*is_found=*/!has_run_);
-}
-
-void PageTable::TakeStep(int64_t tokens, StepPages& step) {
-  if (!resident()) {
-    TakeLoad(step);
-  } else if (plan_.copies_last_page) {
-    const int64_t last = request_.full_pages();
-    if (IsPrivate(last)) group_.shared_pages().RemoveOwner(pages_[last], step.copy_end());
-    pages_[last] = step.TakeCopy();
-    CutDevice(last);
-    AdoptEntries();
-  } else if (tokens > 0 && MayShareLastPage()) {
-    group_.shared_pages().Forget(pages_.back());
-  }
-  for (const PageId page : step.TakeFresh(plan_.fresh_pages)) pages_.push_back(page);
-}
-
-void PageTable::TakeLoad(StepPages& step) {
-  const auto keys = keys_on_host();
-  // Earlier rows may have brought some.
-  AttachDevice(keys);
-  const auto missing = keys.subspan(device_.end());
-  device_.Insert(missing, step.TakeLoaded(std::ssize(missing)), step.load_end());
-  for (const EntryId id : device_.From(std::ssize(pages_))) {
-    pages_.push_back(group_.device()[id].page());
-  }
-  const auto own = step.TakeLoaded(request_.used_pages() - std::ssize(pages_));
-  pages_.insert(pages_.end(), own.begin(), own.end());
-
-  host_.Cut(std::ssize(keys));
-  parked_ = OwnedPages();
-  parked_write_ = nullptr;
-  Settle();
-}
-
-void PageTable::EndStep(const FencePtr& end) {
-  last_use_ = end;
-  has_run_ = true;
-}
-
-void PageTable::Publish(BackupBatch& backup, bool is_last_chance) {
-  const int64_t end = std::min(request_.full_pages(), std::ssize(request_.keys()));
-  if (!has_run_ || stale()) return;
-  if (device_.end() < end) MakeEntries(end);
-  const int64_t due = std::min(end, PagesDueForBackup());
-  const int64_t on_host = host_.first() == 0 ? host_.end() : 0;
-  if (due > (is_last_chance ? on_host : offered_pages_)) OfferToHost(due, backup, is_last_chance);
-}
-
-void PageTable::PublishAlone(bool is_last_chance) {
-  if (!group_.link().status().ok()) return;
-  BackupBatch backup(group_);
-  Publish(backup, is_last_chance);
-  backup.StartOrDrop();
-}
-
 void PageTable::MakeEntries(int64_t end) {
   PageTier& tier = group_.device();
   const auto keys = request_.keys();
@@ -216,44 +112,6 @@ void PageTable::MakeEntries(int64_t end) {
   }
   device_.Insert(keys.subspan(i, end - i), pages().subspan(i, end - i), last_use_);
   group_.watches().Wake(held);
-}
-
-int64_t PageTable::PagesDueForBackup() const {
-  switch (group_.backup_policy()) {
-    case BackupPolicy::kWriteThrough:
-      return request_.full_pages();
-    case BackupPolicy::kSelective:
-      return reused_pages_;
-    case BackupPolicy::kWriteBack:
-      break;
-  }
-  return 0;
-}
-
-void PageTable::OfferToHost(int64_t end, BackupBatch& backup, bool is_last_chance) {
-  const auto keys = request_.keys().first(end);
-  if (host_.first() > 0 && (is_last_chance || !group_.backs_up_once())) {
-    host_ = Chain::Find(group_.host(), request_.generation(), keys, /*elsewhere=*/0);
-  }
-  host_.Attach(keys);
-  offer_.Renew();
-  int64_t from = std::min(host_.end(), end);
-  if (group_.backs_up_once()) {
-    const auto has_gone_before = [&](int64_t page) {
-      return group_.device()[device_[page]].has(EntryTable::Flag::kBackedUp) &&
-             !group_.host_tier().writer().IsMissed(keys[page]);
-    };
-    if (!is_last_chance) from = std::max(from, offered_pages_);
-    while (from < end && has_gone_before(from)) ++from;
-  }
-  if (from < end) {
-    // Requests that outgrow the host must not take turns at backing up all their pages again.
-    const Displace displace = from >= offered_pages_ ? Displace::kSpares : Displace::kNobody;
-    const Claim& claim = backup.Add(KeyRun::Of(keys, from, end, request_.generation()),
-                                    device_.From(from), displace, &offer_);
-    group_.CountDroppedBackups(std::max<int64_t>(0, end - std::max(offered_pages_, claim.end())));
-  }
-  offered_pages_ = std::max(offered_pages_, end);
 }
 
 void PageTable::Trim() {
@@ -311,54 +169,6 @@ void PageTable::AdoptEntries() {
     blocker = device_[i];
   }
   watch_.Set(blocker);
-}
-
-absl::Status PageTable::Suspend() {
-  if (resident()) {
-    PublishAlone();
-    const int64_t entries = std::min(device_.end(), request_.full_pages());
-    KVTIER_RETURN_IF_ERROR(BackUpForSuspension(entries, /*park_from=*/entries));
-  } else if (host_.first() > 0) {
-    KVTIER_RETURN_IF_ERROR(BackUpForSuspension(host_.first(), std::ssize(pages_)));
-  }
-  DropPages(0);
-  last_use_ = nullptr;
-  has_run_ = false;
-  Settle();
-  return absl::OkStatus();
-}
-
-absl::Status PageTable::BackUpForSuspension(int64_t entries, int64_t park_from) {
-  const auto keys = request_.keys().first(entries);
-  const auto to_park = pages().subspan(park_from);
-  const Holds present(group_.host(), keys);
-  const int64_t needed = entries - present.size() + std::ssize(to_park);
-  SpareChains& spares = group_.host_tier().spares();
-  if (const int64_t room = spares.Probe(needed); room < needed) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("suspending needs ", needed, " host pages, but ", room, " can be had"));
-  }
-  spares.GiveWay(needed, SpareChains::Kind::kPrefetch);
-
-  BackupBatch backup(group_);
-  const KeyRun run = KeyRun::Of(keys, 0, entries, request_.generation());
-  if (backup.Add(run, device_.entries(), Displace::kNobody).end() < entries) {
-    return absl::ResourceExhaustedError("another user of the host pool has taken its pages");
-  }
-  // A partial page is the request's own work, or an entry that it was rolled back into.
-  FenceSet writes;
-  writes.Add(last_use_);
-  group_.device().CollectWrites(device_.From(park_from), writes);
-  KVTIER_ASSIGN_OR_RETURN(OwnedPages parked, backup.Park(to_park, writes));
-  KVTIER_ASSIGN_OR_RETURN(parked_write_, backup.Start());
-  parked_ = std::move(parked);
-  // A fork may be left as the only owner of a page that is still being backed up.
-  for (const PageId page : to_park) group_.shared_pages().AddFormerUse(page, parked_write_);
-
-  Chain whole = Chain::Find(group_.host(), request_.generation(), keys, /*elsewhere=*/0);
-  if (!resident()) whole.Join(std::move(host_));
-  host_ = std::move(whole);
-  return absl::OkStatus();
 }
 
 }  // namespace kvtier::internal

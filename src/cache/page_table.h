@@ -17,13 +17,15 @@ namespace kvtier::internal {
 // One request's pages in one layer group, in both tiers. All calls need the cache's lock, the
 // destructor too.
 //
+// Its steps are in page_table_steps.cc, and its backups in page_table_backups.cc.
+//
 // - It is *resident* if every computed token has a device page.
 // - Device page i is the page of the entry `device_[i]`, or else *private*: it lies past the chain,
 //   or *duplicates* an entry that others were using.
 // - Pages that are not resident wait in `host_`, which then starts no later than `device_` ends,
 //   and past its end in `parked_`.
 // - After a roll-back a chain may end in a page of which the request uses only a part.
-// - Once it has begun, `host_` is spare while it is resident.
+// - Once it has begun, `host_` is spare while it is resident: anybody who needs room may empty it.
 class PageTable {
  public:
   // Holds nothing. Both outlive it.
@@ -85,7 +87,7 @@ class PageTable {
   // Makes `host_` spare or not, and asserts the invariants.
   void Settle();
 
-  // Every change of `device_` goes through these, which wake those who wait for its entries.
+  // These also wake whoever waits for an entry that `device_` has let go of.
   void AttachDevice(absl::Span<const PageKey> keys);
   void CutDevice(int64_t end);
   // Gives up the device pages from `keep` on, behind `last_use_`.

@@ -20,6 +20,7 @@ PrefetchState::PrefetchState(std::shared_ptr<LiveRequest> live)
 PrefetchState::~PrefetchState() {
   const MutexLock lock(mutex_);
   fetcher_.Stop(*fetch_);
+  fetch_.reset();
 }
 
 void PrefetchState::BeginFetch(const Request& request) {
@@ -57,10 +58,12 @@ void PrefetchState::Expedite() {
 
 // Take reports an error of the match.
 void PrefetchState::Expedite(LiveRequest& live) {
-  if (std::exchange(expedited_, true) || !Match(live).ok()) return;
+  if (!Match(live).ok()) return;
+  const bool is_stale = fetch_->generation() != live.request().generation();
+  if (std::exchange(expedited_, true) && !is_stale) return;
   const int64_t in_memory = live.table().cached_end();
   if (in_memory == live.request().matchable_pages()) return fetcher_.Stop(*fetch_);
-  if (fetch_->generation() != live.request().generation() || fetch_->IsWorthRepeating(in_memory)) {
+  if (is_stale || fetch_->IsWorthRepeating(in_memory)) {
     fetcher_.Stop(*fetch_);
     BeginFetch(live.request());
   }

@@ -5,35 +5,6 @@
 #include "core/status.h"
 
 namespace kvtier::internal {
-namespace {
-
-absl::Status CheckNotCapturing(const OpenStep& step) {
-  return step.cache().link().backend().CheckNotCapturing(step.stream());
-}
-
-}  // namespace
-
-DeferredSteps::~DeferredSteps() {
-  for (const std::unique_ptr<OpenStep>& step : steps_) {
-    const MutexLock lock(step->cache().mutex());
-    step->AbandonWithoutStream();
-  }
-}
-
-void DeferredSteps::Add(std::unique_ptr<OpenStep> step) {
-  const MutexLock lock(mutex_);
-  steps_.push_back(std::move(step));
-}
-
-void DeferredSteps::Abandon(Stream stream) {
-  const MutexLock lock(mutex_);
-  std::erase_if(steps_, [&](const std::unique_ptr<OpenStep>& step) {
-    if (step->stream() != stream || !CheckNotCapturing(*step).ok()) return false;
-    const MutexLock cache_lock(step->cache().mutex());
-    step->Abandon();
-    return true;
-  });
-}
 
 StepState::StepState(std::shared_ptr<CacheState> cache, std::weak_ptr<DeferredSteps> deferred,
                      std::unique_ptr<OpenStep> step)
@@ -44,7 +15,7 @@ StepState::StepState(std::shared_ptr<CacheState> cache, std::weak_ptr<DeferredSt
 
 StepState::~StepState() {
   if (!step_) return;
-  if (absl::IsFailedPrecondition(CheckNotCapturing(*step_))) {
+  if (absl::IsFailedPrecondition(step_->CheckNotCapturing())) {
     if (const std::shared_ptr<DeferredSteps> deferred = deferred_.lock()) {
       deferred->Add(std::move(step_));
       return;

@@ -307,13 +307,22 @@ void EntryTable::BeginGeneration() {
   sweep_ = 0;
 }
 
-std::vector<EntryId> EntryTable::Leaves() const {
-  std::vector<EntryId> leaves;
+template <typename Wanted>
+std::vector<EntryId> EntryTable::List(Wanted wanted) const {
+  std::vector<EntryId> ids;
   for (EntryId id = 0; id < first_untouched_; ++id) {
-    const Entry& entry = entries_[id];
-    if (entry.holds_ != kGone && entry.children_ == 0 && !IsExpired(entry)) leaves.push_back(id);
+    if (entries_[id].holds_ != kGone && wanted(entries_[id])) ids.push_back(id);
   }
-  return leaves;
+  std::ranges::stable_sort(ids, std::greater(), [&](EntryId id) { return entries_[id].depth_; });
+  return ids;
+}
+
+std::vector<EntryId> EntryTable::ListCurrent() const {
+  return List([&](const Entry& entry) { return !IsOld(entry); });
+}
+
+std::vector<EntryId> EntryTable::ListExpired() const {
+  return List([&](const Entry& entry) { return IsExpired(entry); });
 }
 
 void EntryTable::Erase(EntryId id) {

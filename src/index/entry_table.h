@@ -80,6 +80,7 @@ class EntryTable {
   void SetNote(EntryId id, Note note) { entries_[id].note_ = note; }
   void SetState(EntryId id, State state) { entries_[id].state_ = static_cast<uint8_t>(state); }
   void SetFlag(EntryId id, Flag flag) { entries_[id].flags_ |= static_cast<uint8_t>(flag); }
+  void ClearFlag(EntryId id, Flag flag) { entries_[id].flags_ &= ~static_cast<uint8_t>(flag); }
 
   // The expired entries are among these two.
   int64_t size() const { return size_; }
@@ -142,8 +143,9 @@ class EntryTable {
   std::vector<EntryId> RemoveExpired(int64_t count);
   // Makes every entry old, in constant time.
   void BeginGeneration();
-  // The entries that can be found and have no children.
-  std::vector<EntryId> Leaves() const;
+  // The entries that are not old, and the expired ones. Each comes before its parent.
+  std::vector<EntryId> ListCurrent() const;
+  std::vector<EntryId> ListExpired() const;
   // Removes an entry that is not held and has no children.
   void Erase(EntryId id);
 
@@ -167,6 +169,8 @@ class EntryTable {
 
   static uint32_t Stamp(int64_t generation) { return generation % (1 << kGenerationBits); }
   bool IsExpired(const Entry& entry) const { return entry.holds_ == 0 && IsOld(entry); }
+  template <typename Wanted>
+  std::vector<EntryId> List(Wanted wanted) const;
   void OnFirstHold(EntryId id);
   EntryId OnLastUnhold(EntryId id);
   // Puts `root` under `parent`, unless that is its descendant.

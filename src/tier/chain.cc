@@ -18,6 +18,11 @@ Chain Chain::Find(PageTier& tier, int64_t generation, absl::Span<const PageKey> 
   return chain;
 }
 
+Chain::Chain(PageTier& tier, int64_t generation, int64_t first, std::vector<EntryId> entries)
+    : tier_(&tier), generation_(generation), first_(first), entries_(std::move(entries)) {
+  tier_->Hold(last());
+}
+
 Chain::Chain(Chain&& other) noexcept
     : tier_(other.tier_),
       generation_(other.generation_),
@@ -38,12 +43,7 @@ absl::Span<const EntryId> Chain::From(int64_t page) const {
   return entries().subspan(std::min(page, end()) - first_);
 }
 
-Chain Chain::Share() const {
-  Chain copy(*tier_, generation_, first_);
-  copy.entries_ = entries_;
-  tier_->Hold(last());
-  return copy;
-}
+Chain Chain::Share() const { return {*tier_, generation_, first_, entries_}; }
 
 void Chain::Attach(absl::Span<const PageKey> keys) {
   if (end() >= std::ssize(keys)) return;

@@ -20,6 +20,8 @@ class Chain {
   // Empty. `generation` is that of the keys that it will be given.
   Chain(PageTier& tier, int64_t generation, int64_t first = 0)
       : tier_(&tier), generation_(generation), first_(first) {}
+  // Holds `entries`, which the caller has linked.
+  Chain(PageTier& tier, int64_t generation, int64_t first, std::vector<EntryId> entries);
   // What the tier has of a request whose first `elsewhere` pages can be had from another tier: from
   // the first page on, or from that one if the tier has a gap before it and goes on after.
   static Chain Find(PageTier& tier, int64_t generation, absl::Span<const PageKey> keys,
@@ -55,8 +57,6 @@ class Chain {
   EntryId Cut(int64_t end);
 
  private:
-  friend class Claim;
-
   void Grow(absl::Span<const EntryId> more);
   // Links and announces the entries from index `from` on, and moves the hold to the last.
   void HoldFrom(size_t from);

@@ -69,7 +69,7 @@ Claim Claim::Reserve(PageTier& tier, const KeyRun& run, OwnedPages pages) {
 Claim::Claim(PageTier& tier, const KeyRun& run, EntryId parent, absl::Span<const EntryId> found,
              absl::Span<const PageId> pages)
     : tier_(tier), chain_(tier, run.generation, run.first) {
-  std::vector<EntryId>& entries = chain_.entries_;
+  std::vector<EntryId> entries;
   // Reserves the entries from index `from` on.
   const auto reserve = [&](size_t from) {
     for (size_t i = from; i < entries.size(); ++i) tier.Reserve(entries[i]);
@@ -97,7 +97,7 @@ Claim::Claim(PageTier& tier, const KeyRun& run, EntryId parent, absl::Span<const
     i += count;
     tier.LetGo(entries.back());
   }
-  tier.Hold(chain_.last());
+  chain_ = Chain(tier, run.generation, run.first, std::move(entries));
 }
 
 Claim::Claim(Claim&& other) noexcept

@@ -16,7 +16,7 @@ constexpr absl::Duration kPatience = absl::Milliseconds(50);
 }  // namespace
 
 Fetch::Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int64_t generation,
-             int64_t elsewhere, size_t levels)
+             int64_t elsewhere, size_t levels, std::function<void()> on_given_way)
     : tier_(tier),
       spares_(spares),
       keys_(std::move(keys)),
@@ -29,7 +29,7 @@ Fetch::Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int
       next_(start_),
       chain_(tier, generation_),
       // The youngest gives way first, since it will be admitted last.
-      offer_(spares, chain_, {SpareChains::Kind::kPrefetch, -number_}) {
+      offer_(spares, chain_, {SpareChains::Kind::kPrefetch, -number_}, std::move(on_given_way)) {
   if (levels == 0 || next_keys().empty()) Finish();
 }
 
@@ -83,7 +83,7 @@ OwnedPages Fetch::BeginRead(size_t level, int64_t most) {
   chain_.Attach(before);
   if (!expedited_) offer_.Renew();
 
-  spares_.GiveWay(count, expedited_ ? SpareChains::Kind::kPrefetch : SpareChains::Kind::kCopy);
+  if (expedited_) spares_.GiveWay(count, SpareChains::Kind::kCopy);
   count = std::min(count, tier_.available());
   tier_.MakeRoom(count);
   OwnedPages pages = tier_.Take(count).value_or(OwnedPages());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -22,12 +23,13 @@ struct PageRange {
 
 // One request's way through the stores: what each level has of it, and how far it has come. It
 // reads its pages in order, one piece at a time. Until it is expedited, it holds them as a spare
-// chain. The tier's lock guards it, and only the fetcher changes it.
+// chain. The tier's lock guards it, and only the fetcher changes it, but for the emptying of that
+// chain.
 class Fetch {
  public:
   // The first `elsewhere` of `keys` need not be in the tier.
   Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int64_t generation,
-        int64_t elsewhere, size_t levels);
+        int64_t elsewhere, size_t levels, std::function<void()> on_given_way);
 
   // Older fetches have lower ones.
   int64_t number() const { return number_; }

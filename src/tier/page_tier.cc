@@ -119,9 +119,26 @@ void PageTier::Evict(int64_t count, OnEvicted on_evicted) {
 void PageTier::Remove(absl::Span<const EntryId> removed) {
   Free(PagesOf(removed));
   if (feed_ == nullptr) return;
-  for (const EntryId id : removed) {
-    if (table_[id].has(Flag::kAnnounced)) Report(CacheEvent::Kind::kRemoved, table_[id]);
-  }
+  for (const EntryId id : removed) ReportRemoval(id);
+}
+
+void PageTier::BeginGeneration() {
+  table_.BeginGeneration();
+  has_unreported_expiry_ = true;
+}
+
+void PageTier::ReportExpired() {
+  if (feed_ == nullptr || !std::exchange(has_unreported_expiry_, false)) return;
+  for (const EntryId id : table_.ListExpired()) ReportRemoval(id);
+}
+
+void PageTier::ReportRemoval(EntryId id) {
+  if (!table_[id].has(Flag::kAnnounced)) return;
+  table_.ClearFlag(id, Flag::kAnnounced);
+  // An expired entry's key is in use again if its weights version has come back.
+  const EntryId heir = table_.generation() > 0 ? table_.Find(table_[id].key()) : kNoEntry;
+  if (heir != kNoEntry && table_[heir].has(Flag::kAnnounced)) return;
+  Report(CacheEvent::Kind::kRemoved, table_[id]);
 }
 
 void PageTier::ReplacePage(EntryId id, PageId page, const FencePtr& write) {
@@ -139,6 +156,7 @@ void PageTier::RemoveUseless(EntryId id, EntryId end) {
     removed.push_back(id);
   }
   if (!removed.empty()) Remove(removed);
+  has_unreported_expiry_ |= id != end && table_.expired() > 0;
 }
 
 void PageTier::Link(EntryId previous, absl::Span<const EntryId> entries, int64_t generation) {

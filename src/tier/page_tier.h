@@ -21,8 +21,8 @@ namespace kvtier::internal {
 // for the writes, and writers for the last uses. Its owner's lock guards it.
 //
 // - Each entry has one allocated page, and no other entry has it.
-// - No entry stays that is abandoned or old, unless it is held or has children, or the table's
-//   sweep has yet to reach it.
+// - An entry that is abandoned or old leaves with its last hold if it has no children, and
+//   otherwise when its room is needed.
 // - An entry is announced to the feed only after its parent, or as a request's first page.
 class PageTier {
  public:
@@ -69,7 +69,10 @@ class PageTier {
   // Removes every evictable entry.
   void Clear() { Remove(table_.Clear()); }
   // From now on, an entry that is there now is found only while it stays held.
-  void BeginGeneration() { table_.BeginGeneration(); }
+  void BeginGeneration();
+  // Tells the feed that the expired entries are gone, though they keep their pages for now. It
+  // reads the whole table if any has expired since the last call.
+  void ReportExpired();
 
   // Reports one request's entries, which are held, to the policy.
   void Use(absl::Span<const EntryId> entries) { table_.Use(entries); }
@@ -113,6 +116,7 @@ class PageTier {
   void RemoveUseless(EntryId id, EntryId end);
   // Frees the pages of entries that have left the table.
   void Remove(absl::Span<const EntryId> removed);
+  void ReportRemoval(EntryId id);
   void Report(CacheEvent::Kind kind, const Entry& entry);
 
   const Tier name_;
@@ -122,6 +126,7 @@ class PageTier {
   // Writes before `first_write_` have ended.
   std::deque<FencePtr> writes_;
   WriteId first_write_ = 1;
+  bool has_unreported_expiry_ = false;
 };
 
 }  // namespace kvtier::internal

@@ -21,18 +21,30 @@ void SpareChains::Offer::Join(Chain later) {
   Renew();
 }
 
+void SpareChains::Offer::Empty() {
+  Withdraw();
+  chain_.Cut(0);
+  if (on_emptied_) on_emptied_();
+}
+
 void SpareChains::GiveWay(int64_t pages, Kind last_kind) {
   while (!offers_.empty() && tier_.available() < pages) {
     Offer& offer = *offers_.begin()->second;
     if (offer.rank_.first > last_kind) return;
-    offer.Withdraw();
-    offer.chain_.Cut(0);
+    offer.Empty();
+  }
+}
+
+void SpareChains::EmptyAllCopies() {
+  while (!offers_.empty() && offers_.rbegin()->first.first == Kind::kCopy) {
+    offers_.rbegin()->second->Empty();
   }
 }
 
 int64_t SpareChains::Probe(int64_t pages) {
   if (tier_.available() >= pages) return pages;
   std::vector<EntryId> holds;
+  holds.reserve(offers_.size());
   for (const auto& [rank, offer] : offers_) holds.push_back(offer->chain_.last());
   return std::min(pages, tier_.AvailableWithout(holds));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -14,16 +15,18 @@ class SpareChains {
  public:
   // In the order in which they give way.
   enum class Kind {
-    kCopy,      // of pages that a running request has on the device
     kPrefetch,  // for a request that has not been admitted
+    kCopy,      // of pages that a running request has on the device
   };
   // Within a kind, the lowest number gives way first. No two chains have the same rank.
   using Rank = std::pair<Kind, int64_t>;
 
-  // Makes one chain spare or not. The chain stays in its place, and outlives this.
+  // Makes one chain spare or not. Its owner thereby lets whoever needs room empty it, and is told
+  // through `on_emptied`, if that is set. The chain stays in its place, and outlives this.
   class Offer {
    public:
-    Offer(SpareChains& all, Chain& chain, Rank rank) : all_(all), chain_(chain), rank_(rank) {}
+    Offer(SpareChains& all, Chain& chain, Rank rank, std::function<void()> on_emptied = nullptr)
+        : all_(all), chain_(chain), rank_(rank), on_emptied_(std::move(on_emptied)) {}
     Offer(const Offer&) = delete;
     Offer& operator=(const Offer&) = delete;
     ~Offer() { Withdraw(); }
@@ -37,9 +40,12 @@ class SpareChains {
    private:
     friend class SpareChains;
 
+    void Empty();
+
     SpareChains& all_;
     Chain& chain_;
     const Rank rank_;
+    const std::function<void()> on_emptied_;
     bool listed_ = false;
   };
 
@@ -49,6 +55,7 @@ class SpareChains {
   int64_t NewNumber() { return numbers_++; }
   // Empties chains up to that kind until the tier has `pages` available, or none is left.
   void GiveWay(int64_t pages, Kind last_kind);
+  void EmptyAllCopies();
   // How many of `pages` would be available if any could give way. None does.
   int64_t Probe(int64_t pages);
 

@@ -52,8 +52,9 @@ StoreFetcher::~StoreFetcher() {
 StoreFetcher::Handle StoreFetcher::Begin(absl::Span<const PageKey> keys, int64_t generation,
                                          int64_t elsewhere) {
   mutex_.AssertHeld();
-  auto fetch = std::make_shared<Fetch>(tier_, spares_, std::vector(keys.begin(), keys.end()),
-                                       generation, elsewhere, levels_.size());
+  auto fetch =
+      std::make_shared<Fetch>(tier_, spares_, std::vector(keys.begin(), keys.end()), generation,
+                              elsewhere, levels_.size(), [this] { NoteRoom(); });
   if (fetch->finished()) return fetch;
   fetch->Run(backlog_.Begin());
   fetches_.emplace(fetch->number(), fetch);
@@ -110,6 +111,12 @@ void StoreFetcher::Replan(Backlog::Ticket cause) {
   plan_outdated_.NotifyOne();
 }
 
+void StoreFetcher::NoteRoom() {
+  mutex_.AssertHeld();
+  room_made_ = absl::Now();
+  Replan(backlog_.Begin());
+}
+
 void StoreFetcher::ServePlans() {
   const MutexLock lock(mutex_);
   while (!closing_) {
@@ -117,7 +124,7 @@ void StoreFetcher::ServePlans() {
     const absl::Time next =
         Plan(std::make_shared<std::vector<Backlog::Ticket>>(std::exchange(causes_, {})));
     planned_.NotifyAll();
-    plan_outdated_.Sleep(mutex_, next - absl::Now());
+    if (causes_.empty()) plan_outdated_.Sleep(mutex_, next - absl::Now());
   }
 }
 

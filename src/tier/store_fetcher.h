@@ -20,8 +20,8 @@ namespace kvtier::internal {
 // reads, and the fetches that wait share each call. One more thread decides who reads next:
 // expedited fetches first, and then the oldest, each within what the older ones leave of the quota.
 //
-// All calls but the constructor, Start and the destructor need the tier's lock. The threads never
-// keep it across a call to a store or a wait for a fence.
+// All calls but the constructor, Start, SoFar and the destructor need the tier's lock. The threads
+// never keep it across a call to a store or a wait for a fence.
 class StoreFetcher {
  public:
   struct Limits {
@@ -84,6 +84,8 @@ class StoreFetcher {
 
   // Has the plan made again. Fetches that it lets go on count as part of `cause`.
   void Replan(Backlog::Ticket cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // A fetch has given way.
+  void NoteRoom();
   int64_t ChargedPages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void ServePlans();
@@ -120,6 +122,7 @@ class StoreFetcher {
 
   Condition plan_outdated_;
   Condition planned_;
+  // Only Start and the destructor touch it.
   std::vector<std::thread> threads_;
 };
 

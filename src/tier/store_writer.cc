@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/time/clock.h"
+
 namespace kvtier::internal {
 namespace {
 
@@ -10,6 +12,7 @@ namespace {
 // which a store that is no larger than a few requests would feel, so a small tier makes one.
 constexpr int kCallsInFlight = 4;
 constexpr int64_t kSmallTierPages = 256;
+constexpr absl::Duration kBetweenLooks = absl::Milliseconds(1);
 
 }  // namespace
 
@@ -75,6 +78,22 @@ bool StoreWriter::IsMissed(const PageKey& key) const {
 
 void StoreWriter::CollectEnds(FenceSet& ends) const {
   for (const auto& [level, queue] : queues_) queue->CollectEnds(ends);
+}
+
+bool StoreWriter::AwaitStores(absl::Time impatient, absl::Time deadline) const {
+  std::vector<std::pair<const StoreLevel*, FencePtr>> ends;
+  FenceSet all;
+  for (const auto& [level, queue] : queues_) {
+    all.Add(ends.emplace_back(&queue->level(), queue->StoresSoFar()).second);
+  }
+  const auto has_stored = [](const auto& end) {
+    return end.second->Reached().value_or(false) && !end.first->refuses_writes();
+  };
+  for (absl::Time until = impatient;; until = absl::Now() + kBetweenLooks) {
+    if (all.Await(std::min(until, deadline) - absl::Now()).ok()) return true;
+    if (absl::Now() >= deadline) return false;
+    if (std::ranges::any_of(ends, has_stored)) return true;
+  }
 }
 
 void StoreWriter::AddTo(StorageStats& stats) const {

@@ -14,7 +14,8 @@ namespace kvtier::internal {
 // Writes a tier's pages to each level that lacks them. Each level has a queue of its own, so none
 // waits for another. With no level that takes writes it does nothing.
 //
-// All calls but the constructor, Start, enabled and the destructor need the tier's lock.
+// The constructor, Start and the destructor are called without the tier's lock, and constants are
+// read without it. Other calls need it unless they say otherwise.
 class StoreWriter {
  public:
   // The tier and the levels outlive it.
@@ -36,10 +37,14 @@ class StoreWriter {
   // A level lacks the page, and would take it if it were backed up again.
   bool IsMissed(const PageKey& key) const;
 
-  // Adds the end of what has been queued so far.
-  void CollectEnds(FenceSet& ends) const;
   // `stats` lists the levels.
   void AddTo(StorageStats& stats) const;
+
+  // The rest is called without the lock. Adds the end of what has been queued so far.
+  void CollectEnds(FenceSet& ends) const;
+  // Waits for the stores queued so far at every level. From `impatient` on, one level that takes
+  // its writes will do. False at `deadline`.
+  bool AwaitStores(absl::Time impatient, absl::Time deadline) const;
 
  private:
   std::shared_ptr<WriteOrder> OrderFor(absl::Span<const EntryId> entries, const FencePtr& backup,

@@ -19,7 +19,7 @@ namespace kvtier::internal {
 // next call, so the store's bandwidth sets the pace and not its distance. A page is held only
 // during its own Put, and is dropped if the tier has lost it by then.
 //
-// All calls but the constructor, Start and the destructor need the tier's lock. The threads never
+// The constructor, Start and the destructor are called without the tier's lock. The threads never
 // keep it across a call to the store or a wait for a fence.
 class WriteQueue {
  public:
@@ -49,7 +49,10 @@ class WriteQueue {
 
   // Those that are being written too.
   int64_t queued_pages() const;
-  // Adds the end of what has been queued so far.
+
+  // These need no lock. The end of the stores queued so far, and that of all work.
+  const StoreLevel& level() const { return level_; }
+  FencePtr StoresSoFar() const { return stores_backlog_.SoFar(); }
   void CollectEnds(FenceSet& ends) const;
 
  private:
@@ -110,6 +113,7 @@ class WriteQueue {
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 
   Condition changed_;
+  // Only Start and the destructor touch it.
   std::vector<std::thread> threads_;
 };
 

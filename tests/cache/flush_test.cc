@@ -1,6 +1,7 @@
 #include <random>
 
 #include "cache/storage_fixture.h"
+#include "kvtier/stores.h"
 
 namespace kvtier::test {
 namespace {
@@ -53,6 +54,44 @@ TEST_P(Flushing, TakesThePagesOfRunningRequestsAndStoresNoneTwice) {
   ASSERT_OK(engine.cache().Flush());
   EXPECT_EQ(store_->size(), 10);
   EXPECT_EQ(engine.cache().stats().storage.stored_pages, 10);
+}
+
+TEST_P(Flushing, MakesDoWithTheHostPagesThatNobodyHolds) {
+  StandIn engine = NewEngine({.device_pages = 32, .host_pages = 16, .backup = kWriteBack});
+  const Request suspended = engine.Start(Text(1, 56), stream());
+  ASSERT_OK(suspended.sequence.Suspend());
+  ASSERT_OK(engine.cache().Clear(Tier::kDevice));
+  engine.Serve(Text(2, 100), stream());
+  ASSERT_OK(engine.cache().Flush());
+  EXPECT_EQ(store_->size(), 14 + 25);
+}
+
+TEST_P(Flushing, SavesThePagesOfTheCurrentWeightsAndNoOthers) {
+  StandIn engine = NewEngine({.device_pages = 16, .host_pages = 64, .backup = kWriteBack});
+  engine.Serve(Text(1, 16), stream());
+  const Request running = engine.Start(Text(2, 16), stream());
+  const Prefix pinned = Must(engine.cache().Pin(Text(1, 8)));
+  ASSERT_OK(engine.cache().SetWeightsVersion("other"));
+  ASSERT_OK(engine.cache().Flush());
+  EXPECT_EQ(store_->size(), 0);
+  ASSERT_OK(engine.cache().SetWeightsVersion(""));
+  ASSERT_EQ(Must(engine.cache().Match(Text(1, 17))).cached_tokens(), 8);
+  ASSERT_OK(engine.cache().Flush());
+  EXPECT_EQ(store_->size(), 2);
+}
+
+TEST_P(Flushing, AStalledStoreKeepsNothingFromTheRestOfItsStack) {
+  const auto healthy = std::make_shared<ScriptedStore>();
+  store_->before_put = std::ref(turnstile_);
+  StandIn engine = NewEngine({.device_pages = 32,
+                              .host_pages = 16,
+                              .backup = kWriteBack,
+                              .storage = {Must(StackStores({store_, healthy}))}});
+  engine.Serve(Text(1, 128), stream());
+  ASSERT_OK(device().Synchronize());
+  EXPECT_TRUE(Fails(engine.cache().Flush(absl::Seconds(2)), Code::kDeadlineExceeded, {"store 0"}));
+  EXPECT_EQ(healthy->size(), 32);
+  turnstile_.Open();
 }
 
 TEST_P(Flushing, WithoutAStoreFillsTheHostOrSaysWhatDoesNotFit) {

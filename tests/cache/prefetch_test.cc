@@ -17,6 +17,7 @@ class Prefetches : public CacheStorage {
   std::vector<Prefetch> StartSeeded(const StandIn& engine, int topics) {
     for (int topic = 0; topic < topics; ++topic) Seed(Text(topic, 32));
     std::vector<Prefetch> queue;
+    queue.reserve(topics);
     for (int topic = 0; topic < topics; ++topic) {
       queue.push_back(Must(engine.cache().StartPrefetch(Text(topic, 33))));
     }
@@ -84,6 +85,42 @@ TEST_P(Prefetches, GiveWayToBackupsAndSuspensionsAndFetchAgainWhenTaken) {
     request = {};
     ASSERT_OK(engine.cache().Drain());
   }
+}
+
+TEST_P(Prefetches, NeverCostARunningRequestItsHostPagesOrItsNextBackups) {
+  Seed(Text(9, 64));
+  StandIn engine = NewEngine({.device_pages = 24, .host_pages = 32});
+  Request running = engine.Start(Text(1, 80), stream());
+  const Prefetch prefetch = Must(engine.cache().StartPrefetch(Text(9, 65)));
+  ASSERT_OK(engine.cache().Drain());
+  EXPECT_EQ(engine.cache().stats().storage.prefetch_pages, 12);
+  running.Append(Text(2, 16));
+  engine.Run(running, stream());
+  ASSERT_OK(engine.cache().Drain());
+  const CacheStats stats = engine.cache().stats();
+  EXPECT_EQ(stats.dropped_backups, 0);
+  EXPECT_EQ(stats.backup_latency.count(), 2);
+  EXPECT_EQ(stats.storage.stored_pages, 24);
+  EXPECT_EQ(stats.host.pages - stats.host.free_pages - stats.host.evictable_pages, 24);
+}
+
+TEST_P(Prefetches, OneAtTheQuotaGoesOnWhenAnotherGivesWay) {
+  StandIn engine = NewEngine({.device_pages = 16,
+                              .host_pages = 20,
+                              .storage = {.max_prefetch_pages = 8, .timeout = absl::Hours(1)}});
+  const std::vector<Prefetch> queue = StartSeeded(engine, 2);
+  const Request running = engine.Start(Text(7, 52), stream());
+  ASSERT_OK(queue[1].Await(absl::Minutes(1)));
+  EXPECT_GT(Must(queue[1].Take(kNow)).cached_tokens(), 0);
+}
+
+TEST_P(Prefetches, FollowAChangeOfWeightsEvenOnceExpedited) {
+  NewEngine({.identity = {.model = "model", .weights_version = "2"}}).Serve(Text(1, 32), stream());
+  const StandIn engine = NewEngine();
+  const Prefetch prefetch = Must(engine.cache().StartPrefetch(Text(1, 33)));
+  prefetch.Expedite();
+  ASSERT_OK(engine.cache().SetWeightsVersion("2"));
+  EXPECT_EQ(Must(prefetch.Take(kForEver)).hit(), (Hit{0, 0, 32}));
 }
 
 TEST_P(Prefetches, BringWhatMemoryHasLostSinceTheyBegan) {

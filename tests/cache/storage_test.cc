@@ -89,6 +89,7 @@ TEST_P(CacheStorage, AFetchWaitsForTheLoadThatStillReadsItsHostPages) {
   Hold hold(device(), LoadGate(engine.cache()));
   const Request loading = engine.Start(Text(1, 17), stream());
   const Prefetch prefetch = Must(engine.cache().StartPrefetch(Text(2, 17)));
+  prefetch.Expedite();
   absl::SleepFor(kAWhile);
   EXPECT_FALSE(prefetch.done());
   hold.Release();

@@ -106,6 +106,28 @@ TEST_F(PageTierTest, OldPagesAreMissesAtOnceAndLeaveOnlyAsRoomIsNeeded) {
   EXPECT_EQ(tier_.stats().evictions, 0);
 }
 
+TEST_F(PageTierTest, TheFeedHearsOfExpiredPagesBeforeTheyLeaveButNotOfAKeyThatIsBack) {
+  const auto take_removed = [&] {
+    tier_.ReportExpired();
+    std::vector<PageKey> keys;
+    for (const CacheEvent& event : feed_.Take().events) {
+      if (event.kind == CacheEvent::Kind::kRemoved) keys.push_back(event.key);
+    }
+    return keys;
+  };
+  const std::vector<PageKey> keys = KeysOf(1, 4);
+  Add(1, 0, 4);
+  Add(2, 0, 2);
+  Chain held = Chain::Find(tier_, generation(), KeysOf(2, 1), 0);
+  tier_.BeginGeneration();
+  const Chain back = Add(1, 0, 2);
+  EXPECT_THAT(take_removed(), ElementsAre(keys[3], keys[2], KeysOf(2, 2)[1]));
+  held.Cut(0);
+  EXPECT_EQ(take_removed(), KeysOf(2, 1));
+  Add(3, 0, 6);
+  EXPECT_TRUE(take_removed().empty());
+}
+
 TEST_F(PageTierTest, SpareChainsGiveWayInTheirOrderAndOnlyAsNeeded) {
   using Kind = SpareChains::Kind;
   SpareChains spares(tier_);
@@ -119,10 +141,10 @@ TEST_F(PageTierTest, SpareChainsGiveWayInTheirOrderAndOnlyAsNeeded) {
   EXPECT_EQ(spares.Probe(9), kPages);
   EXPECT_EQ(tier_.available(), 0);
 
-  spares.GiveWay(2, Kind::kPrefetch);
+  spares.GiveWay(kPages, Kind::kPrefetch);
+  EXPECT_TRUE(prefetched.empty() && !older.empty());
+  spares.GiveWay(5, Kind::kCopy);
   EXPECT_TRUE(older.empty() && !younger.empty());
-  spares.GiveWay(kPages, Kind::kCopy);
-  EXPECT_TRUE(younger.empty() && !prefetched.empty());
 }
 
 }  // namespace

@@ -1,0 +1,93 @@
+// What a page table asks of a step, and takes from it.
+
+#include <algorithm>
+
+#include "cache/page_table.h"
+
+namespace kvtier::internal {
+
+bool PageTable::MayShareLastPage() const {
+  return request_.ends_within_a_page() &&
+         (device_.end() > request_.full_pages() || !group_.shared_pages().empty());
+}
+
+absl::Span<const PageKey> PageTable::keys_on_host() const {
+  return request_.keys().first(std::min(host_.end(), request_.full_pages()));
+}
+
+void PageTable::PlanStep(int64_t tokens, StepPages& step) {
+  const int64_t room = request_.used_pages() * request_.page_size() - request_.computed();
+  plan_ = {.device_end = device_.end(),
+           .fresh_pages = tokens <= room ? 0 : request_.PagesFor(tokens - room)};
+  if (!resident()) {
+    PlanLoad(step);
+  } else if (tokens > 0 && MayShareLastPage()) {
+    PlanWriteToLastPage(step);
+  }
+  has_run_ ? step.Await(last_use_) : step.AwaitWrites(device_.entries());
+  step.AskFresh(plan_.fresh_pages);
+}
+
+void PageTable::PlanLoad(StepPages& step) {
+  const auto keys = keys_on_host();
+  AttachDevice(keys);
+  const auto entries = host_.From(device_.end());
+  const size_t shared = keys.size() - device_.end();
+  step.AskSharedLoad(entries.first(shared));
+  step.AskLoad(entries.subspan(shared));
+  step.AskLoad(parked_.ids(), parked_write_);
+}
+
+// Of the owners of a shared page, the last to write needs no copy.
+void PageTable::PlanWriteToLastPage(StepPages& step) {
+  const PageId page = pages_.back();
+  if (IsPrivate(request_.full_pages())) {
+    const SharedPages& shared = group_.shared_pages();
+    if (const int owners = shared.owners(page); owners == 1 || step.CountWriter(page) == owners) {
+      for (const FencePtr& use : shared.former_uses(page)) step.Await(use);
+      return;
+    }
+  }
+  plan_.copies_last_page = true;
+  step.AskCopy(page, /*is_found=*/!has_run_);
+}
+
+void PageTable::TakeStep(int64_t tokens, StepPages& step) {
+  if (!resident()) {
+    TakeLoad(step);
+  } else if (plan_.copies_last_page) {
+    const int64_t last = request_.full_pages();
+    if (IsPrivate(last)) group_.shared_pages().RemoveOwner(pages_[last], step.copy_end());
+    pages_[last] = step.TakeCopy();
+    CutDevice(last);
+    AdoptEntries();
+  } else if (tokens > 0 && MayShareLastPage()) {
+    group_.shared_pages().Forget(pages_.back());
+  }
+  for (const PageId page : step.TakeFresh(plan_.fresh_pages)) pages_.push_back(page);
+}
+
+void PageTable::TakeLoad(StepPages& step) {
+  const auto keys = keys_on_host();
+  // Earlier rows may have brought some.
+  AttachDevice(keys);
+  const auto missing = keys.subspan(device_.end());
+  device_.Insert(missing, step.TakeLoaded(std::ssize(missing)), step.load_end());
+  for (const EntryId id : device_.From(std::ssize(pages_))) {
+    pages_.push_back(group_.device()[id].page());
+  }
+  const auto own = step.TakeLoaded(request_.used_pages() - std::ssize(pages_));
+  pages_.insert(pages_.end(), own.begin(), own.end());
+
+  host_.Cut(std::ssize(keys));
+  parked_ = OwnedPages();
+  parked_write_ = nullptr;
+  Settle();
+}
+
+void PageTable::EndStep(const FencePtr& end) {
+  last_use_ = end;
+  has_run_ = true;
+}
+
+}  // namespace kvtier::internal
