@@ -21,7 +21,7 @@ constexpr size_t kOwedReplies = 4096;
 constexpr int64_t kMostOwedReadBytes = 8 * kMiB;
 constexpr int64_t kUnsentBytes = 1 * kMiB;
 // A server copies all that it has been asked for before it sends any, so asking for more than keeps
-// the network busy only slows it down.
+// the network busy only slows it down. Calls that read at once share that.
 constexpr int64_t kLeastOwedReadBytes = 2 * kMiB;
 constexpr double kConnectionBytesPerSecond = 1e9;
 // Less than this is not worth another connection.
@@ -53,10 +53,10 @@ bool IsUnfitPrimary(absl::string_view text) {
       [&](const char* code) { return absl::StrContains(text, code); });
 }
 
-int64_t OwedReadBytes(std::optional<SteadyClock::duration> round_trip) {
+int64_t OwedReadBytes(std::optional<SteadyClock::duration> round_trip, int calls) {
   if (!round_trip) return kMostOwedReadBytes;
   const double bytes =
-      std::chrono::duration<double>(*round_trip).count() * kConnectionBytesPerSecond;
+      std::chrono::duration<double>(*round_trip).count() * kConnectionBytesPerSecond / calls;
   return static_cast<int64_t>(std::clamp<double>(bytes, kLeastOwedReadBytes, kMostOwedReadBytes));
 }
 
@@ -132,7 +132,10 @@ class Exchange {
     if (is_new) {
       route.server = server;
       route.failure = servers_.Admit(*server);
-      route.owed_read_bytes = OwedReadBytes(servers_.RoundTrip(*server));
+      if (batch_.reads) {
+        route.owed_read_bytes =
+            OwedReadBytes(servers_.RoundTrip(*server), servers_.CountReadingCalls(*server, +1));
+      }
       route.start = SteadyClock::now();
     }
     route.waiting.push_back(request);
@@ -293,6 +296,7 @@ class Exchange {
   }
 
   void Close(Route& route) {
+    if (batch_.reads) servers_.CountReadingCalls(*route.server, -1);
     if (!route.answered && route.failure.ok() && !route.links.empty()) {
       servers_.ReportCutShort(*route.server, route.start, route.heard);
     }

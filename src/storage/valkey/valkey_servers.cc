@@ -169,6 +169,11 @@ std::optional<SteadyClock::duration> ValkeyServers::RoundTrip(const Server& serv
   return server.round_trip_;
 }
 
+int ValkeyServers::CountReadingCalls(Server& server, int change) {
+  const MutexLock lock(mutex_);
+  return server.reading_calls_ += change;
+}
+
 void ValkeyServers::ReportAnswer(Server& server) {
   {
     const MutexLock lock(mutex_);

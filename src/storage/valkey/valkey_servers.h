@@ -43,6 +43,7 @@ class ValkeyServers {
     // Connections opened before this may lead to a server that has lost the address.
     SteadyClock::time_point retired_;
     std::optional<SteadyClock::duration> round_trip_;
+    int reading_calls_ = 0;
   };
 
   struct Redirect {
@@ -74,6 +75,8 @@ class ValkeyServers {
   void ReportRoundTrip(Server& server, SteadyClock::duration sample);
   // About the shortest of late, if any is known.
   std::optional<SteadyClock::duration> RoundTrip(const Server& server);
+  // A call begins or ends to read pages. Returns how many do now.
+  int CountReadingCalls(Server& server, int change);
   // Returns `failure` with the server's name. `silent` failures cost a time-out each, and so are
   // tried again no sooner than that.
   absl::Status ReportFailure(Server& server, const absl::Status& failure, bool silent);
