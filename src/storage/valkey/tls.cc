@@ -190,6 +190,9 @@ absl::Status LoadIdentity(SSL_CTX* context, const ValkeyStoreOptions& options) {
   absl::Status status =
       Loaded(result, options.key_file.empty() ? "key in the cert_file" : "key_file", path);
   if (is_encrypted) return InvalidArgument("the key in ", path, " must not be encrypted");
+  if (!status.ok() && options.key_file.empty()) {
+    return {status.code(), absl::StrCat(status.message(), "; if it is elsewhere, give key_file")};
+  }
   return status;
 }
 
