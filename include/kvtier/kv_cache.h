@@ -105,9 +105,9 @@ class KvCache {
   // DeadlineExceeded. It does not wait for a fetch that waits at the quota.
   absl::Status Drain(absl::Duration timeout = absl::InfiniteDuration()) const;
   // Backs up every cached page that only the device has, and blocks until the stores have all that
-  // the device has: call it before an engine stops. With a store the host may be of any size.
-  // Otherwise says what was left out: ResourceExhausted if the host had no room, Unavailable if a
-  // store refused pages, or DeadlineExceeded.
+  // the device has, and what the host could not store earlier: call it before an engine stops. With
+  // a store the host may be of any size. Otherwise says what was left out: ResourceExhausted if the
+  // host had no room, Unavailable if a store refused pages, or DeadlineExceeded.
   absl::Status Flush(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   CacheStats stats() const;

@@ -42,10 +42,13 @@ struct TierStats {
 struct StoreLevelStats {
   // Its place, without any password, or "store N" for one of the engine's own.
   std::string name;
-  // Now: its last write or its last read met an error. A miss is none.
+  // Now: its last write or its last read met an error. A miss is none, nor is a write that it
+  // had room for only in part.
   bool failing = false;
   int64_t queued_pages = 0;
-  // The calls that met an error since the cache was created, and the cause of the last.
+  // Since the cache was created: the pages that it refused or that were dropped on their way to it,
+  // the calls that met an error, and the cause of the last.
+  int64_t unstored_pages = 0;
   int64_t errors = 0;
   std::string last_error;
 };

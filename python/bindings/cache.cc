@@ -59,6 +59,7 @@ nb::object StorageRecord(const StorageStats& storage) {
     levels.append(Record("StoreLevelStats", {{"name", ToText(level.name)},
                                              {"failing", level.failing},
                                              {"queued_pages", level.queued_pages},
+                                             {"unstored_pages", level.unstored_pages},
                                              {"errors", level.errors},
                                              {"last_error", ToText(level.last_error)}}));
   }

@@ -142,6 +142,7 @@ class StoreLevelStats:
     name: str
     failing: bool
     queued_pages: int
+    unstored_pages: int
     errors: int
     last_error: str
 

@@ -123,6 +123,7 @@ class _Reader:
         for name, text in {
             "failing": "1 if the store's last write or read met an error",
             "queued_pages": "Pages that wait for the store",
+            "unstored_pages_total": "Pages that the store refused, or was too slow for",
             "errors_total": "Calls to the store that met an error",
         }.items():
             metric = self._metric(f"store_{name}", text, {})

@@ -14,26 +14,28 @@
 namespace kvtier::internal {
 namespace {
 
-// Device pages that follow each other in a request.
+// Pages of a tier that follow each other in a request.
 struct Path {
   std::vector<PageKey> keys;
   int64_t first = 0;
   std::optional<PageKey> parent;
 };
 
-// Every device entry of this generation once, each path after the one that has its parent.
-std::vector<Path> ListPaths(const PageTier& device) {
+// Every wanted entry of this generation once, each path after the one that has its parent.
+std::vector<Path> ListPaths(const PageTier& tier,
+                            absl::FunctionRef<bool(const PageTier::Entry&)> wanted) {
   std::vector<Path> paths;
   absl::flat_hash_set<EntryId> seen;
-  for (EntryId id : device.table().ListCurrent()) {
-    if (seen.contains(id)) continue;
-    Path& path = paths.emplace_back();
-    for (; id != kNoEntry && seen.insert(id).second; id = device[id].parent()) {
-      path.keys.push_back(device[id].key());
-      path.first = device[id].depth();
+  for (EntryId id : tier.table().ListCurrent()) {
+    Path path;
+    for (; id != kNoEntry && wanted(tier[id]) && seen.insert(id).second; id = tier[id].parent()) {
+      path.keys.push_back(tier[id].key());
+      path.first = tier[id].depth();
     }
+    if (path.keys.empty()) continue;
     std::ranges::reverse(path.keys);
-    if (id != kNoEntry) path.parent = device[id].key();
+    if (id != kNoEntry) path.parent = tier[id].key();
+    paths.push_back(std::move(path));
   }
   return paths;
 }
@@ -52,7 +54,7 @@ class Flusher {
 
   absl::Status Run() {
     KVTIER_RETURN_IF_ERROR(cache_.link().status());
-    const std::vector<Path> paths = ListPaths(group_.device());
+    const std::vector<Path> paths = ListPaths(group_.device(), [](const auto&) { return true; });
     KVTIER_RETURN_IF_ERROR(writer_.enabled() ? ToStores(paths) : ToHost(paths));
     if (unplaced_ == 0) return absl::OkStatus();
     return absl::ResourceExhaustedError(
@@ -71,25 +73,43 @@ class Flusher {
   // The host is only a passage, so the pages go in rounds. A prefix goes after its continuations,
   // so that a full store keeps it longer.
   absl::Status ToStores(absl::Span<const Path> paths) {
+    for (const Path& path : paths) unsent_ += std::ssize(path.keys);
+    before_ = group_.host_tier().storage_stats().levels;
     // Pages that wait for a store must not lose their room.
     KVTIER_RETURN_IF_ERROR(EndRound());
+    before_ = group_.host_tier().storage_stats().levels;
     const int64_t room = group_.host_tier().spares().Probe(group_.host().pages());
     round_pages_ = std::max<int64_t>(1, std::min(room, writer_.max_queued_pages()) / 2);
-    const int64_t unstored_before = CountUnstored();
 
     std::vector<KeyRun> absent;
+    KVTIER_RETURN_IF_ERROR(RetryWhatOnlyTheHostHas());
     for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
       KVTIER_RETURN_IF_ERROR(StoreWhatTheHostHas(*path, absent));
     }
     KVTIER_RETURN_IF_ERROR(EndRound());
     for (const KeyRun& run : absent) {
       KVTIER_RETURN_IF_ERROR(FitInRound(std::ssize(run.keys)));
+      unsent_ -= std::ssize(run.keys);
       BackUp(run);
     }
     KVTIER_RETURN_IF_ERROR(EndRound(/*is_last=*/true));
-    const int64_t unstored = CountUnstored() - unstored_before;
-    if (unstored == 0) return absl::OkStatus();
-    return absl::UnavailableError(absl::StrCat(unstored, " pages were not stored", ListTroubles()));
+    const std::string losses = ListLosses(/*with_waiting=*/false);
+    if (losses.empty()) return absl::OkStatus();
+    return absl::UnavailableError("not every store has every page" + losses);
+  }
+
+  // Those of its pages that a store refused, or that were dropped on their way.
+  absl::Status RetryWhatOnlyTheHostHas() {
+    const std::vector<Path> paths = ListPaths(group_.host(), [&](const PageTier::Entry& entry) {
+      return entry.has(EntryTable::Flag::kUnstored) &&
+             group_.device().FindPublished(entry.key()) == kNoEntry;
+    });
+    for (const Path& path : paths) unsent_ += std::ssize(path.keys);
+    std::vector<KeyRun> evicted_meanwhile;
+    for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
+      KVTIER_RETURN_IF_ERROR(StoreWhatTheHostHas(*path, evicted_meanwhile));
+    }
+    return absl::OkStatus();
   }
 
   // Adds the rest of the path to `absent`, in runs that fit a round. They have no parent, since a
@@ -113,6 +133,7 @@ class Flusher {
       std::ranges::reverse(present);
       writer_.Store(present, nullptr);
       in_round_ += std::ssize(present);
+      unsent_ -= std::ssize(present);
     }
     return absl::OkStatus();
   }
@@ -144,7 +165,9 @@ class Flusher {
     backup_.reset();
     in_round_ = 0;
     if (in_time) return cache_.link().status();
-    return absl::DeadlineExceededError("stores are still running" + ListTroubles());
+    return absl::DeadlineExceededError(absl::StrCat("the time ran out with ", unsent_,
+                                                    " pages yet to be offered to the stores",
+                                                    ListLosses(/*with_waiting=*/true)));
   }
 
   template <typename Wait>
@@ -154,21 +177,20 @@ class Flusher {
     return Unlocked(mutex, wait);
   }
 
-  std::string ListTroubles() const {
+  // A store that it does not name has taken all that it was offered.
+  std::string ListLosses(bool with_waiting) const {
     std::string text;
-    for (const StoreLevelStats& level : group_.host_tier().storage_stats().levels) {
-      if (level.failing) {
-        absl::StrAppend(&text, "; ", level.name, ": ", level.last_error);
-      } else if (level.queued_pages > 0) {
-        absl::StrAppend(&text, "; ", level.queued_pages, " pages wait for ", level.name);
-      }
+    const std::vector<StoreLevelStats> levels = group_.host_tier().storage_stats().levels;
+    for (size_t i = 0; i < levels.size(); ++i) {
+      const StoreLevelStats& level = levels[i];
+      const int64_t lacking = level.unstored_pages - before_[i].unstored_pages +
+                              (with_waiting ? level.queued_pages : 0);
+      if (lacking == 0) continue;
+      absl::StrAppend(
+          &text, "; ", level.name, " lacks ", lacking, " pages: ",
+          level.errors > before_[i].errors ? level.last_error : "it is too slow or too small");
     }
     return text;
-  }
-
-  int64_t CountUnstored() const {
-    const StorageStats stats = group_.host_tier().storage_stats();
-    return stats.failed_stores + stats.dropped_stores;
   }
 
   CacheState& cache_;
@@ -178,6 +200,8 @@ class Flusher {
   const absl::Time halfway_;
   const absl::Time deadline_;
   std::optional<BackupBatch> backup_;
+  std::vector<StoreLevelStats> before_;
+  int64_t unsent_ = 0;
   int64_t round_pages_ = 1;
   int64_t in_round_ = 0;
   int64_t unplaced_ = 0;

@@ -60,7 +60,6 @@ void PrefetchState::Expedite() {
 void PrefetchState::Expedite(LiveRequest& live) {
   if (!Match(live).ok()) return;
   const bool is_stale = fetch_->generation() != live.request().generation();
-  if (std::exchange(expedited_, true) && !is_stale) return;
   const int64_t in_memory = live.table().cached_end();
   if (in_memory == live.request().matchable_pages()) return fetcher_.Stop(*fetch_);
   if (is_stale || fetch_->IsWorthRepeating(in_memory)) {

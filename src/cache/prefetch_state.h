@@ -34,7 +34,6 @@ class PrefetchState {
   // Null once taken.
   std::shared_ptr<LiveRequest> live_ ABSL_GUARDED_BY(mutex_);
   StoreFetcher::Handle fetch_ ABSL_GUARDED_BY(mutex_);
-  bool expedited_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvtier::internal

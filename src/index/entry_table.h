@@ -24,7 +24,7 @@ class EntryTable {
  public:
   static constexpr int64_t kMaxCapacity = int64_t{1} << 28;
 
-  static constexpr int kGenerationBits = 25;
+  static constexpr int kGenerationBits = 24;
 
   enum class State : uint8_t { kPublished, kReserved, kAbandoned };
 
@@ -34,7 +34,7 @@ class EntryTable {
     // Names the work that fills the page.
     uint32_t write;
   };
-  enum class Flag : uint8_t { kAnnounced = 1, kBackedUp = 2 };
+  enum class Flag : uint8_t { kAnnounced = 1, kBackedUp = 2, kUnstored = 4 };
 
   // One cache line. After an entry has left, it stays readable until the next Insert.
   class alignas(64) Entry {
@@ -59,7 +59,7 @@ class EntryTable {
     Note note_;
     uint32_t generation_ : kGenerationBits;
     uint32_t state_ : 2;
-    uint32_t flags_ : 2;
+    uint32_t flags_ : 3;
     uint32_t used_ : 1;
     uint32_t orphan_ : 1;
     // Whether it had to pass over full buckets, and its place: bucket * kWays + way.

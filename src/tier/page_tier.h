@@ -79,6 +79,11 @@ class PageTier {
   void MarkBackedUp(absl::Span<const EntryId> entries) {
     for (const EntryId id : entries) table_.SetFlag(id, EntryTable::Flag::kBackedUp);
   }
+  // Whether a store that should have taken its page did not.
+  void SetUnstored(EntryId id, bool unstored) {
+    constexpr auto kFlag = EntryTable::Flag::kUnstored;
+    unstored ? table_.SetFlag(id, kFlag) : table_.ClearFlag(id, kFlag);
+  }
   // Gives an entry another page with the same contents, and frees the one that it had.
   void ReplacePage(EntryId id, PageId page, const FencePtr& write);
 

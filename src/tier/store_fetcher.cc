@@ -70,7 +70,7 @@ StoreFetcher::Handle StoreFetcher::Begin(absl::Span<const PageKey> keys, int64_t
 void StoreFetcher::Expedite(const Fetch& fetch) {
   mutex_.AssertHeld();
   const auto found = fetches_.find(fetch.number());
-  if (found == fetches_.end()) return;
+  if (found == fetches_.end() || fetch.expedited()) return;
   if (fetch.held_pages() > 0) room_made_ = absl::Now();
   found->second->Expedite();
   Replan(backlog_.Begin());

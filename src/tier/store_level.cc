@@ -24,6 +24,15 @@ std::vector<std::string_view> NamesOf(absl::Span<const PageKey> keys) {
   return names;
 }
 
+// Requests share a call, which may then be larger than a small store. That is no fault of the
+// store: it keeps what fits, as it would have by evicting.
+bool IsOverflow(absl::Span<const absl::Status> results) {
+  return std::ranges::any_of(results, &absl::Status::ok) &&
+         std::ranges::all_of(results, [](const absl::Status& result) {
+           return result.ok() || absl::IsResourceExhausted(result);
+         });
+}
+
 }  // namespace
 
 StoreLevel::StoreLevel(PageStore& store, size_t place, PageMemory memory, absl::Duration timeout)
@@ -123,7 +132,8 @@ void StoreLevel::NoteHealth(Call call, const Results& results) {
     const bool failed = error != results.end();
     (call == Call::kRead ? last_read_ : last_write_) =
         failed ? error->code() : absl::StatusCode::kOk;
-    if (!failed) return;
+    if (call == Call::kWrite) overflowed_ = failed && IsOverflow(results);
+    if (!failed || (call == Call::kWrite && overflowed_)) return;
     ++errors_;
     last_error_ = std::string(error->message());
     if (absl::Now() < quiet_until_) return;
@@ -145,11 +155,11 @@ bool StoreLevel::silent() const {
 
 void StoreLevel::AddTo(StorageStats& stats) const {
   const MutexLock lock(mutex_);
-  stats.levels.push_back(
-      {.name = name_,
-       .failing = last_read_ != absl::StatusCode::kOk || last_write_ != absl::StatusCode::kOk,
-       .errors = errors_,
-       .last_error = last_error_});
+  stats.levels.push_back({.name = name_,
+                          .failing = last_read_ != absl::StatusCode::kOk ||
+                                     (last_write_ != absl::StatusCode::kOk && !overflowed_),
+                          .errors = errors_,
+                          .last_error = last_error_});
   AddLatencies(put_latency_, stats.store_latency);
   AddLatencies(get_latency_, stats.fetch_latency);
 }

@@ -73,6 +73,8 @@ class StoreLevel {
   absl::Time closing_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
   absl::StatusCode last_read_ ABSL_GUARDED_BY(mutex_) = absl::StatusCode::kOk;
   absl::StatusCode last_write_ ABSL_GUARDED_BY(mutex_) = absl::StatusCode::kOk;
+  // The last Put filled the store.
+  bool overflowed_ ABSL_GUARDED_BY(mutex_) = false;
   int64_t errors_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string last_error_ ABSL_GUARDED_BY(mutex_);
   absl::Time quiet_until_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

@@ -50,6 +50,7 @@ void StoreWriter::Store(absl::Span<const EntryId> entries, const FencePtr& backu
   if (!enabled_ || entries.empty()) return;
   const std::shared_ptr<WriteOrder> order = OrderFor(entries, backup, /*uncounted=*/0);
   ledger_.RemoveMissed(order->keys());
+  for (const EntryId id : entries) tier_.SetUnstored(id, false);
   for (const auto& [level, queue] : queues_) queue->Store(order);
 }
 
@@ -101,6 +102,7 @@ void StoreWriter::AddTo(StorageStats& stats) const {
   ledger_.AddTo(stats);
   for (const auto& [level, queue] : queues_) {
     stats.levels[level].queued_pages = queue->queued_pages();
+    stats.levels[level].unstored_pages = queue->unstored_pages();
     stats.queued_pages = std::max(stats.queued_pages, queue->queued_pages());
   }
 }

@@ -58,12 +58,14 @@ class WriteOrder {
         keys_(std::move(keys)),
         extent_(extent),
         backup_(std::move(backup)),
+        uncounted_(uncounted),
         counted_(keys_.size(), uncounted) {}
 
   absl::Span<const PageKey> keys() const { return keys_; }
   int64_t size() const { return std::ssize(keys_); }
   int64_t extent() const { return extent_; }
   const FencePtr& backup() const { return backup_; }
+  bool counts(WriteOutcome outcome) const { return (uncounted_ & outcome) == 0; }
 
   // Each outcome of a page counts once, however many levels report it.
   void Report(int64_t page, WriteOutcome outcome) {
@@ -77,6 +79,7 @@ class WriteOrder {
   const std::vector<PageKey> keys_;
   const int64_t extent_;
   const FencePtr backup_;
+  const uint8_t uncounted_;
   std::vector<uint8_t> counted_;
 };
 

@@ -39,7 +39,7 @@ WriteQueue::~WriteQueue() {
 void WriteQueue::Store(std::shared_ptr<WriteOrder> order) {
   mutex_.AssertHeld();
   const int64_t taken = std::min(order->size(), limits_.queued_pages - queued_pages_);
-  for (int64_t i = taken; i < order->size(); ++i) order->Report(i, kDropped);
+  for (int64_t i = taken; i < order->size(); ++i) Report(*order, i, kDropped);
   if (taken == 0) return;
   FencePtr backup = order->backup();
   const auto job =
@@ -65,6 +65,19 @@ bool WriteQueue::HasSpareRoom(int64_t pages) const {
 int64_t WriteQueue::queued_pages() const {
   mutex_.AssertHeld();
   return queued_pages_;
+}
+
+int64_t WriteQueue::unstored_pages() const {
+  mutex_.AssertHeld();
+  return unstored_pages_;
+}
+
+void WriteQueue::Report(WriteOrder& order, int64_t page, WriteOutcome outcome) {
+  order.Report(page, outcome);
+  if (outcome == kStored || !order.counts(outcome)) return;
+  ++unstored_pages_;
+  const EntryId id = tier_.FindPublished(order.keys()[page]);
+  if (id != kNoEntry) tier_.SetUnstored(id, true);
 }
 
 void WriteQueue::CollectEnds(FenceSet& ends) const {
@@ -97,6 +110,8 @@ bool WriteQueue::Work() {
     return true;
   }
   if (waiting_.empty() || awaiting_backup_) return false;
+  // A store that is coming back may let one call through, and fail those beside it at once.
+  if (held_pages_ > 0 && level_.refuses_writes()) return false;
   if (const FencePtr backup = waiting_.back().job->after; !HasEnded(backup)) {
     awaiting_backup_ = true;
     // Put learns of an error from the pages themselves.
@@ -237,7 +252,7 @@ bool WriteQueue::Put(const Line& pages) {
   for (const Page& page : pages) {
     const EntryId id = tier_.FindPublished(page.key());
     holds.Add(id);
-    id == kNoEntry ? page.Report(kDropped) : present.push_back(page);
+    id == kNoEntry ? Report(*page.job->order, page.index, kDropped) : present.push_back(page);
   }
   if (present.empty()) return false;
   // A page may have been evicted and backed up again since it was queued.
@@ -248,7 +263,10 @@ bool WriteQueue::Put(const Line& pages) {
     return backups.Await().ok() ? level_.Put(KeysOf(present), ids) : StoreLevel::Results();
   });
   for (size_t i = 0; i < present.size(); ++i) {
-    present[i].Report(results.empty() ? kDropped : results[i].ok() ? kStored : kRefused);
+    Report(*present[i].job->order, present[i].index,
+           results.empty()   ? kDropped
+           : results[i].ok() ? kStored
+                             : kRefused);
   }
   return std::ranges::any_of(results, &absl::Status::ok);
 }

@@ -49,6 +49,8 @@ class WriteQueue {
 
   // Those that are being written too.
   int64_t queued_pages() const;
+  // Refused or dropped so far.
+  int64_t unstored_pages() const;
 
   // These need no lock. The end of the stores queued so far, and that of all work.
   const StoreLevel& level() const { return level_; }
@@ -71,7 +73,6 @@ class WriteQueue {
     int64_t index;
 
     const PageKey& key() const { return job->order->keys()[index]; }
-    void Report(WriteOutcome outcome) const { job->order->Report(index, outcome); }
   };
   // In the order of a call: what the store should keep longest comes first. That is the newest job,
   // and in each job the first page. A line is served from its back.
@@ -79,6 +80,8 @@ class WriteQueue {
 
   static std::vector<PageKey> KeysOf(const Line& pages);
 
+  void Report(WriteOrder& order, int64_t page, WriteOutcome outcome)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Serve();
   // False if there was nothing to do.
   bool Work() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -106,6 +109,7 @@ class WriteQueue {
   // Oldest first.
   std::deque<std::shared_ptr<Job>> refreshes_ ABSL_GUARDED_BY(mutex_);
   int64_t queued_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t unstored_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t held_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   // One thread at a time does each of these.
   bool awaiting_backup_ ABSL_GUARDED_BY(mutex_) = false;

@@ -181,6 +181,34 @@ TEST_F(DistantStore, ASilentLevelHoldsUpNeitherTheWritesNorTheReadsOfAnother) {
   }
 }
 
+TEST_F(DistantStore, TheFirstFlushAfterAnOutageStoresEveryPage) {
+  const std::shared_ptr<PageStore> store = Must(OpenStore(server_->url()));
+  StandIn& engine = NewEngine(
+      store, {.device_pages = 512, .host_pages = 512, .backup = BackupPolicy::kWriteBack});
+  for (int topic = 0; topic < 8; ++topic) engine.Serve(Text(topic, 32 * kPageSize), Stream());
+  server_->Kill();
+  EXPECT_TRUE(Fails(engine.cache().Flush(), absl::StatusCode::kUnavailable, {"lacks 256 pages"}));
+  server_->Restart();
+  absl::SleepFor(absl::Milliseconds(2100));  // The store's longest back-off.
+  ASSERT_OK(engine.cache().Flush());
+  EXPECT_EQ(server_->Cli({"DBSIZE"}), "256");
+}
+
+TEST_F(DistantStore, ADiskThatIsSmallerThanACallIsNotFailing) {
+  StandIn& engine = NewEngine(Must(OpenDiskStore({.directory = directory_.path(), .bytes = kMiB})),
+                              {.device_pages = 64, .host_pages = 512, .row_words = 64});
+  const Tokens tokens = Text(0, int64_t{64} * kPageSize);
+  const Sequence sequence = Must(engine.cache().Begin(Must(engine.cache().Match(tokens))));
+  ASSERT_OK(
+      Must(engine.cache().Prepare({{sequence, std::ssize(tokens)}}, Stream())).Commit(Stream()));
+  ASSERT_OK(engine.cache().Drain());
+  const StoreLevelStats disk = engine.cache().stats().storage.levels.front();
+  EXPECT_GT(disk.unstored_pages, 0);
+  EXPECT_FALSE(disk.failing);
+  EXPECT_EQ(disk.errors, 0);
+  EXPECT_TRUE(LogLinesWith("failing").empty());
+}
+
 TEST_F(DistantStore, AFailingLevelIsLoggedOnceAndShowsUntilItRecovers) {
   StandIn& engine = NewEngine(Must(StackStores({Disk(), Server()})));
   server_->Cli({"CONFIG", "SET", "maxmemory", "1"});

@@ -94,6 +94,17 @@ TEST_P(Flushing, AStalledStoreKeepsNothingFromTheRestOfItsStack) {
   turnstile_.Open();
 }
 
+TEST_P(Flushing, OffersAgainTheHostsPagesThatAStoreRefused) {
+  StandIn engine = NewEngine({.device_pages = 8, .host_pages = 64});
+  store_->before_put = [](std::string_view) { return absl::UnavailableError("down"); };
+  for (int topic = 0; topic < 6; ++topic) engine.Serve(Text(topic, 32), stream());
+  ASSERT_OK(engine.cache().Drain());
+  EXPECT_TRUE(Fails(engine.cache().Flush(), Code::kUnavailable, {"lacks 48 pages: down"}));
+  store_->before_put = nullptr;
+  ASSERT_OK(engine.cache().Flush());
+  EXPECT_EQ(store_->size(), 48);
+}
+
 TEST_P(Flushing, WithoutAStoreFillsTheHostOrSaysWhatDoesNotFit) {
   StandIn engine(MakeCache(device(), {.device_pages = 16, .host_pages = 12, .backup = kWriteBack}));
   const Tokens branch = Text(1, 16) + Text(2, 17);

@@ -114,6 +114,14 @@ TEST_P(Prefetches, OneAtTheQuotaGoesOnWhenAnotherGivesWay) {
   EXPECT_GT(Must(queue[1].Take(kNow)).cached_tokens(), 0);
 }
 
+TEST_P(Prefetches, ExpeditedOnesThatFoundNoRoomGoOnWhenTaken) {
+  const StandIn engine = NewEngine({.host_pages = 16});
+  const std::vector<Prefetch> queue = StartSeeded(engine, 5);
+  for (const Prefetch& prefetch : queue) prefetch.Expedite();
+  for (const Prefetch& prefetch : queue) ASSERT_OK(prefetch.Await());
+  for (const Prefetch& one : queue) EXPECT_EQ(Must(one.Take(kForEver)).cached_tokens(), 32);
+}
+
 TEST_P(Prefetches, FollowAChangeOfWeightsEvenOnceExpedited) {
   NewEngine({.identity = {.model = "model", .weights_version = "2"}}).Serve(Text(1, 32), stream());
   const StandIn engine = NewEngine();
