@@ -1,8 +1,11 @@
 // The tier/ cases: many small requests through a cache, against the same number of pages in one
 // call to its store. The disk is the one that holds $TMPDIR.
 
+#include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <optional>
+#include <string_view>
 
 #include "absl/strings/str_cat.h"
 #include "harness.h"
@@ -58,8 +61,12 @@ class Rig {
         plain_(Must(HostPool::Create(pool_, {.pages = kPages}))),
         cache_(Must(KvCache::Create(pool_, Must(HostPool::Create(pool_, {.pages = 2 * kPages})),
                                     {.identity = {"bench"}, .storage = {backing_.store()}}))),
+        copier_(Must(TransferEngine::Create(pool_, plain_))),
         hasher_(Must(PageHasher::Create({"bench"}, pool_.geometry()))) {
     FillRandom(plain_.planes().front().At(0), kPages * kPageBytes, 1);
+    std::vector<PageId> all(pool_.pages());
+    std::iota(all.begin(), all.end(), 0);
+    Must(Must(copier_.Load(all, all, Stream())).Await());
   }
 
   double StoreThroughCache() {
@@ -69,6 +76,7 @@ class Rig {
       for (const std::vector<Token>& tokens : requests_) {
         const Sequence sequence = Must(cache_.Begin(Must(cache_.Match(tokens))));
         Must(Must(cache_.Prepare({{sequence, std::ssize(tokens)}}, Stream())).Commit(Stream()));
+        std::ranges::copy_n(sequence.pages().begin(), kRequestPages, std::back_inserter(sources_));
       }
       Must(cache_.Drain());
     });
@@ -104,6 +112,31 @@ class Rig {
     return Time([&] { return backing_.store()->Get(reads, absl::InfiniteFuture()); });
   }
 
+  // Device page i is a copy of plain page i.
+  void VerifyStores() {
+    const std::vector<size_t> on_device = TakePlainDigests();
+    StoreThroughCache();
+    FetchAlone();
+    const std::vector<size_t> stored = TakePlainDigests();
+    for (int i = 0; i < kPages; ++i) {
+      Require(stored[i] == on_device[sources_[i]], "the cache stored wrong bytes");
+    }
+  }
+
+  // The store has the plain pages.
+  void VerifyFetches() const {
+    const std::vector<size_t> stored = TakePlainDigests();
+    FetchThroughCache();
+    std::vector<PageId> targets(kRequestPages);
+    for (int i = 0; i < kRequests; ++i) {
+      const Sequence sequence = Must(cache_.Begin(Must(cache_.Match(requests_[i]))));
+      Must(Must(cache_.Prepare({{sequence, 0}}, Stream())).Commit(Stream()));
+      std::iota(targets.begin(), targets.end(), i * kRequestPages);
+      Must(Must(copier_.Backup(sequence.pages(), targets, Stream())).Await());
+    }
+    Require(TakePlainDigests() == stored, "the cache fetched wrong bytes");
+  }
+
  private:
   static KvGeometry Geometry() {
     const KvGeometry geometry = Must(KvGeometry::Mha({.layers = 64,
@@ -126,10 +159,23 @@ class Rig {
     return {plain_.planes().front().At(i), kPageBytes};
   }
 
+  // Leaves zeros in the pages.
+  std::vector<size_t> TakePlainDigests() const {
+    std::vector<size_t> digests(kPages);
+    for (int i = 0; i < kPages; ++i) {
+      const absl::Span<std::byte> page = PlainPage(i);
+      digests[i] =
+          std::hash<std::string_view>()({reinterpret_cast<char*>(page.data()), page.size()});
+      std::ranges::fill(page, std::byte{0});
+    }
+    return digests;
+  }
+
   void NewRequests() {
     backing_.MakeRoom();
     requests_.assign(kRequests, std::vector<Token>(kRequestPages * kPageSize + 1));
     keys_.clear();
+    sources_.clear();
     for (std::vector<Token>& tokens : requests_) {
       std::iota(tokens.begin(), tokens.end(), next_token_++);
       for (const PageKey& key : Must(hasher_.Keys(tokens))) {
@@ -143,15 +189,19 @@ class Rig {
   // The baseline's pages.
   const HostPool plain_;
   const KvCache cache_;
+  const TransferEngine copier_;
   const PageHasher hasher_;
   Token next_token_ = 0;
   std::vector<std::vector<Token>> requests_;
   std::vector<std::string> keys_;
+  // The device page of each key that was stored through the cache.
+  std::vector<PageId> sources_;
 };
 
 Result StoreRate(Rig rig) {
   const auto [ours, alone] = Compare([&] { return rig.StoreThroughCache(); },
                                      [&] { return rig.StoreAlone(); }, {.warm_up = 2});
+  rig.VerifyStores();
   return {.value = ours, .baseline = alone, .unit = "GB/s"};
 }
 
@@ -159,6 +209,7 @@ Result FetchRate(Rig rig) {
   rig.StoreAlone();
   const auto [ours, alone] =
       Compare([&] { return rig.FetchThroughCache(); }, [&] { return rig.FetchAlone(); });
+  rig.VerifyFetches();
   return {.value = ours, .baseline = alone, .unit = "GB/s"};
 }
 
