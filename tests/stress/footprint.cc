@@ -4,23 +4,42 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
-// A sanitizer replaces malloc, and then defines this.
-// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" [[gnu::weak]] size_t __sanitizer_get_current_allocated_bytes();
+// A sanitizer replaces malloc, and then defines these.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::weak]] size_t __sanitizer_get_allocated_size(const volatile void* block);
+extern "C" [[gnu::weak]] int __sanitizer_install_malloc_and_free_hooks(
+    void (*on_malloc)(const volatile void* block, size_t bytes),
+    void (*on_free)(const volatile void* block));
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace kvtier::test {
 namespace {
 
-bool IsSanitized() { return __sanitizer_get_current_allocated_bytes != nullptr; }
+bool IsSanitized() { return __sanitizer_get_allocated_size != nullptr; }
+
+// The sanitizers' own total misses a large block that is freed just as another thread ends.
+std::atomic<int64_t> sanitized_heap_bytes = 0;
+
+void OnMalloc(const volatile void* block, size_t /*bytes*/) {
+  sanitized_heap_bytes.fetch_add(__sanitizer_get_allocated_size(block), std::memory_order_relaxed);
+}
+
+void OnFree(const volatile void* block) {
+  sanitized_heap_bytes.fetch_sub(__sanitizer_get_allocated_size(block), std::memory_order_relaxed);
+}
+
+const bool kHasHooks =
+    IsSanitized() && __sanitizer_install_malloc_and_free_hooks(OnMalloc, OnFree) != 0;
 
 int64_t HeapKiB() {
-  if (IsSanitized()) return __sanitizer_get_current_allocated_bytes() / 1024;
+  if (kHasHooks) return sanitized_heap_bytes / 1024;
   const struct mallinfo2 heap = mallinfo2();
   return (heap.uordblks + heap.hblkhd) / 1024;
 }
