@@ -60,6 +60,10 @@ add_subdirectory(src/cache)
 if(KVTIER_BUILD_PROGRAMS)
   add_subdirectory(benchmarks)
   add_subdirectory(examples)
+endif()
+
+# The Python package carries the kvtier command.
+if(KVTIER_BUILD_PROGRAMS OR KVTIER_BUILD_PYTHON)
   add_subdirectory(tools)
 endif()
 

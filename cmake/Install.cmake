@@ -1,4 +1,4 @@
-# Installs the headers, the library, its CMake package and kvtier-replay.
+# Installs the headers, the library, its CMake package, the kvtier command and kvtier-replay.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
@@ -9,9 +9,10 @@ install(TARGETS kvtier EXPORT kvtierTargets INCLUDES DESTINATION ${CMAKE_INSTALL
 if(KVTIER_BUILD_PROGRAMS)
   if(BUILD_SHARED_LIBS)
     file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-    set_property(TARGET kvtier-replay APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_lib})
+    set_property(TARGET kvtier-command kvtier-replay
+      APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_lib})
   endif()
-  install(TARGETS kvtier-replay)
+  install(TARGETS kvtier-command kvtier-replay)
 endif()
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kvtier)

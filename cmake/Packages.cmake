@@ -1,7 +1,7 @@
 # Lets cpack put what Install.cmake installs into an archive and a Debian package.
 set(CPACK_GENERATOR TGZ DEB)
 set(CPACK_PACKAGE_CONTACT "The kvtier project")
-set(CPACK_PACKAGE_DESCRIPTION "The C++ library, its headers and its CMake package.")
+set(CPACK_PACKAGE_DESCRIPTION "The C++ library, its headers, its CMake package and the kvtier command.")
 set(CPACK_RESOURCE_FILE_LICENSE ${PROJECT_SOURCE_DIR}/LICENSE)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_VERBATIM_VARIABLES ON)

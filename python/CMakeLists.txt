@@ -1,5 +1,5 @@
-# The extension module. pip builds it into a wheel. Otherwise the target kvtier-python puts an
-# importable package in this build directory.
+# The extension module, with the kvtier command in bin/ beside it. pip builds them into a wheel.
+# Otherwise the target kvtier-python puts an importable package in this build directory.
 find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
@@ -27,10 +27,15 @@ target_link_libraries(kvtier-python PRIVATE kvtier::kvtier absl::inlined_vector)
 # Keeps our CUDA runtime apart from PyTorch's.
 target_link_options(kvtier-python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(kvtier-python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY kvtier)
+add_dependencies(kvtier-python kvtier-command)
 
 if(SKBUILD)
   install(TARGETS kvtier-python LIBRARY DESTINATION kvtier COMPONENT python)
+  install(TARGETS kvtier-command RUNTIME DESTINATION kvtier/bin COMPONENT python)
 else()
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/kvtier/bin)
+  add_custom_command(TARGET kvtier-python POST_BUILD VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:kvtier-command> kvtier/bin/kvtier)
   file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
     kvtier/*.py kvtier/*.pyi kvtier/*.typed)
   foreach(module ${modules})

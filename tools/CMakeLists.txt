@@ -1,34 +1,45 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
-add_executable(kvtier-replay
+# Adds to `target` sources that run once, and so are built for a quick compile.
+function(kvtier_cold_sources target)
+  target_sources(${target} PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O0)
+endfunction()
+
+# What kvtier and kvtier-replay share. The cold sources come last: of an inline function the linker
+# keeps the first copy.
+add_library(kvtier_tools OBJECT
+  common/link_ceiling.cc
+  common/quantity.cc
   replay/chat_generator.cc
   replay/document.cc
   replay/engine.cc
   replay/files.cc
-  replay/link_ceiling.cc
-  replay/main.cc
-  replay/model_config.cc
-  replay/model_shape.cc
-  replay/options.cc
-  replay/plot.cc
   replay/progress.cc
-  replay/quantity.cc
   replay/replay.cc
-  replay/report.cc
   replay/stand_in_model.cc
   replay/sweep.cc
   replay/timeline.cc
   replay/trace_reader.cc)
-target_include_directories(kvtier-replay PRIVATE .)
-target_link_libraries(kvtier-replay PRIVATE
-  kvtier::kvtier absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 if(KVTIER_HAVE_CUDA)
-  target_sources(kvtier-replay PRIVATE replay/model_kernel.cu)
+  target_sources(kvtier_tools PRIVATE replay/model_kernel.cu)
 endif()
+kvtier_cold_sources(kvtier_tools common/flags.cc common/output.cc common/subcommand.cc
+  replay/command.cc replay/model_config.cc replay/model_shape.cc replay/options.cc replay/plot.cc
+  replay/report.cc)
+target_include_directories(kvtier_tools PUBLIC .)
+target_link_libraries(kvtier_tools
+  PUBLIC kvtier::kvtier absl::str_format nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE CLI11::CLI11)
+set_property(SOURCE common/flags.cc PROPERTY COMPILE_DEFINITIONS KVTIER_VERSION="${PROJECT_VERSION}")
 
-# These run once, so they are built for a quick compile.
-set_source_files_properties(
-  replay/main.cc replay/model_config.cc replay/model_shape.cc replay/options.cc replay/plot.cc
-  replay/report.cc
-  PROPERTIES COMPILE_OPTIONS -O0)
+add_executable(kvtier-replay $<TARGET_OBJECTS:kvtier_tools>)
+target_link_libraries(kvtier-replay PRIVATE kvtier_tools)
+kvtier_cold_sources(kvtier-replay replay/main.cc)
+
+# A subcommand is a folder, its sources here, and a line in main.cc.
+add_executable(kvtier-command $<TARGET_OBJECTS:kvtier_tools>)
+set_target_properties(kvtier-command PROPERTIES OUTPUT_NAME kvtier)
+target_link_libraries(kvtier-command PRIVATE kvtier_tools)
+kvtier_cold_sources(kvtier-command main.cc)

@@ -1,3 +1,5 @@
+#include "storage/store_url.h"
+
 #include <charconv>
 #include <map>
 
@@ -7,7 +9,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/status.h"
-#include "kvtier/stores.h"
 #include "kvtier/units.h"
 
 // In a malformed URL any part may be a password, so the messages here repeat none of it.
@@ -15,6 +16,7 @@ namespace kvtier {
 namespace {
 
 using internal::InvalidArgument;
+using internal::StoreOptions;
 using Pair = std::pair<absl::string_view, absl::string_view>;
 
 Pair SplitAtFirst(absl::string_view text, char separator) {
@@ -111,7 +113,7 @@ class Query {
   absl::Status status_;
 };
 
-absl::StatusOr<std::shared_ptr<PageStore>> OpenFileUrl(absl::string_view rest) {
+absl::StatusOr<StoreOptions> ParseFileUrl(absl::string_view rest) {
   const auto [path, query_text] = SplitAtFirst(rest, '?');
   if (!absl::StartsWith(path, "/")) {
     return InvalidArgument("a file URL needs an absolute path, as in file:///DIR?size=20GiB");
@@ -124,14 +126,10 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenFileUrl(absl::string_view rest) {
   query.Take("io_uring", options.io_uring);
   query.Take("read_only", options.read_only);
   KVTIER_RETURN_IF_ERROR(query.Finish());
-  if (options.bytes < 0 && options.read_only) options.bytes = 0;
-  if (options.bytes < 0) {
-    return InvalidArgument("a file URL needs a size, as in file:///DIR?size=20GiB");
-  }
-  return OpenDiskStore(options);
+  return options;
 }
 
-absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest, bool tls) {
+absl::StatusOr<StoreOptions> ParseValkeyUrl(absl::string_view rest, bool tls) {
   ValkeyStoreOptions options{.tls = tls};
   bool has_user_alone = false;
   if (const size_t at = rest.rfind('@'); at != absl::string_view::npos) {
@@ -170,22 +168,33 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyUrl(absl::string_view rest,
         "a store's URL needs user:password@ or :password@ before the host, or user@ with "
         "password_file or password_env");
   }
-  return OpenValkeyStore(options);
+  return options;
 }
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url) {
+absl::StatusOr<StoreOptions> internal::ParseStoreUrl(std::string_view url) {
   absl::string_view rest(url.data(), url.size());
-  if (absl::ConsumePrefix(&rest, "file://")) return OpenFileUrl(rest);
+  if (absl::ConsumePrefix(&rest, "file://")) return ParseFileUrl(rest);
   if (absl::ConsumePrefix(&rest, "redis://") || absl::ConsumePrefix(&rest, "valkey://")) {
-    return OpenValkeyUrl(rest, /*tls=*/false);
+    return ParseValkeyUrl(rest, /*tls=*/false);
   }
   if (absl::ConsumePrefix(&rest, "rediss://") || absl::ConsumePrefix(&rest, "valkeys://")) {
-    return OpenValkeyUrl(rest, /*tls=*/true);
+    return ParseValkeyUrl(rest, /*tls=*/true);
   }
   return InvalidArgument(
       "a store's URL must start with file://, redis://, valkey://, rediss:// or valkeys://");
+}
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url) {
+  KVTIER_ASSIGN_OR_RETURN(StoreOptions options, internal::ParseStoreUrl(url));
+  auto* disk = std::get_if<DiskStoreOptions>(&options);
+  if (disk == nullptr) return OpenValkeyStore(std::get<ValkeyStoreOptions>(options));
+  if (disk->bytes < 0 && disk->read_only) disk->bytes = 0;
+  if (disk->bytes < 0) {
+    return InvalidArgument("a file URL needs a size, as in file:///DIR?size=20GiB");
+  }
+  return OpenDiskStore(*disk);
 }
 
 }  // namespace kvtier

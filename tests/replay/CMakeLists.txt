@@ -3,8 +3,9 @@ if(NOT KVTIER_BUILD_PROGRAMS)
 endif()
 
 # These tests run the programs, which they find beside themselves.
-kvtier_add_test(replay input_test.cc program.cc replay_test.cc store_test.cc sweep_test.cc
-  ../storage/redis_server.cc)
-add_dependencies(kvtier-replay-test kvtier-quick-start kvtier-engine-loop kvtier-replay)
+kvtier_add_test(replay command_test.cc input_test.cc program.cc replay_test.cc store_test.cc
+  sweep_test.cc ../storage/redis_server.cc)
+add_dependencies(kvtier-replay-test kvtier-quick-start kvtier-engine-loop kvtier-replay
+  kvtier-command)
 find_package(nlohmann_json 3.11 REQUIRED)
 target_link_libraries(kvtier-replay-test PRIVATE nlohmann_json::nlohmann_json)

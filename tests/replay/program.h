@@ -43,7 +43,11 @@ inline Outcome RunReplay(const std::string& flags, const std::string& input = ""
   return RunProgram("kvtier-replay", flags, input, words);
 }
 
-// The same with --json. Throws unless the program succeeds.
+inline Outcome RunKvtier(const std::string& flags, const std::vector<std::string>& words = {}) {
+  return RunProgram("kvtier", flags, "", words);
+}
+
+// RunReplay with --json. Throws unless the program succeeds.
 FlatJson ReplayJson(const std::string& flags, const std::string& input = "",
                     const std::vector<std::string>& words = {});
 

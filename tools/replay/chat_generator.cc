@@ -4,7 +4,7 @@
 #include "replay/mix.h"
 #include "replay/workload.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 constexpr int64_t kDefaultRequests = 1000;
@@ -64,4 +64,4 @@ std::unique_ptr<Workload> GenerateChats(const WorkloadOptions& options, int64_t 
   return std::make_unique<ChatGenerator>(options, max_tokens);
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

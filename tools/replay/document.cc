@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "replay/errors.h"
-#include "replay/quantity.h"
+#include "common/errors.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 using Json = nlohmann::json;
@@ -170,4 +170,4 @@ absl::Status Document::Error(const Field& field, absl::string_view cause) const 
   return BadInput(file_, ":", field.line, ": ", cause);
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

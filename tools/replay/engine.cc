@@ -1,9 +1,9 @@
 #include "replay/engine.h"
 
-#include "replay/errors.h"
-#include "replay/quantity.h"
+#include "common/errors.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 absl::StatusOr<bool> Engine::Advance() {
   RETURN_IF_ERROR(FillQueue());
@@ -111,4 +111,4 @@ absl::Status Engine::Retire() {
   return absl::OkStatus();
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

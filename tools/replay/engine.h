@@ -9,7 +9,7 @@
 #include "replay/stand_in_model.h"
 #include "replay/workload.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 struct EngineCounts {
   int64_t finished_requests = 0;
@@ -75,4 +75,4 @@ class Engine {
   EngineCounts counts_;
 };
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

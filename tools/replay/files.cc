@@ -6,10 +6,10 @@
 #include <cerrno>
 #include <cstring>
 
-#include "replay/errors.h"
-#include "replay/quantity.h"
+#include "common/errors.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 void FileCloser::operator()(std::FILE* file) const {
   if (file != stdin) std::fclose(file);
@@ -111,4 +111,4 @@ absl::Status OutputFile::Commit() {
 
 std::string BaseName(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 struct FileCloser {
   void operator()(std::FILE* file) const;
@@ -70,4 +70,4 @@ class OutputFile {
 // A path's last part.
 std::string BaseName(const std::string& path);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -8,7 +8,7 @@
 #define REPLAY_HOST_DEVICE
 #endif
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // One step of SplitMix64: a bijection in which each input bit reaches each output bit.
 REPLAY_HOST_DEVICE inline uint64_t Mix(uint64_t value) {
@@ -18,4 +18,4 @@ REPLAY_HOST_DEVICE inline uint64_t Mix(uint64_t value) {
   return value ^ value >> 31;
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -4,13 +4,13 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "common/errors.h"
+#include "common/quantity.h"
 #include "replay/document.h"
-#include "replay/errors.h"
 #include "replay/files.h"
 #include "replay/model_shape.h"
-#include "replay/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 using Keys = std::initializer_list<const char*>;
@@ -233,4 +233,4 @@ absl::StatusOr<ModelShape> ReadModelConfig(const std::string& path) {
   return model;
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -2,7 +2,7 @@
 
 #include "replay/model_kernel.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 constexpr int kBlockThreads = 256;
@@ -47,4 +47,4 @@ const char* LaunchCudaModel(const ModelPass& pass, int64_t widest_row_bytes, voi
                                    static_cast<cudaStream_t>(stream)));
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

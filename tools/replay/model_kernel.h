@@ -6,7 +6,7 @@
 #include "replay/mix.h"
 
 // The stand-in model's arithmetic, shared by the CPU and CUDA.
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // One token's place in every plane, and what belongs there.
 struct alignas(16) TokenRow {
@@ -99,4 +99,4 @@ REPLAY_HOST_DEVICE inline bool CountsPage(const ModelPass& pass, const TokenRow&
 const char* PrepareCudaModel(int ordinal);
 const char* LaunchCudaModel(const ModelPass& pass, int64_t widest_row_bytes, void* stream);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "replay/errors.h"
-#include "replay/quantity.h"
+#include "common/errors.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 struct BuiltIn {
@@ -75,4 +75,4 @@ absl::StatusOr<ModelShape> LoadModelShape(const std::string& model) {
   return ReadModelConfig(S_ISDIR(info.st_mode) ? model + "/config.json" : model);
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "kvtier/geometry.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // A model's KV cache, before it is split over ranks and cut into pages.
 struct ModelShape {
@@ -32,4 +32,4 @@ std::string BuiltInModels();
 // for each token.
 absl::StatusOr<ModelShape> ReadModelConfig(const std::string& path);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -1,29 +1,20 @@
 #include "replay/options.h"
 
-#include <CLI/CLI.hpp>
-
-#include <cstdio>
 #include <filesystem>
-#include <functional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "replay/errors.h"
+#include "common/errors.h"
+#include "common/output.h"
 #include "replay/model_shape.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 constexpr int64_t kMaxCount = int64_t{1} << 50;
 constexpr size_t kMaxSweepSizes = 64;
-
-absl::StatusOr<int64_t> ParseCount(absl::string_view text, int64_t low, int64_t high) {
-  const std::optional<int64_t> count = ParseWhole(text);
-  if (count && *count >= low && *count <= high) return *count;
-  return BadInput(Excerpt(text), " is not a whole number from ", low, " to ", high);
-}
 
 template <typename Policy>
 absl::StatusOr<Policy> ParsePolicy(const std::string& text, std::initializer_list<Policy> all) {
@@ -60,83 +51,41 @@ absl::StatusOr<Corruption> ParseCorruption(const std::string& text) {
   return corruption;
 }
 
-absl::StatusOr<std::string> ParseText(const std::string& text) {
-  if (text.empty()) return BadInput("the value is empty");
-  return text;
+void DeclarePool(Flags& flags, const std::string& tier, PoolSize& size, const std::string& help) {
+  const Flag pages = flags.AddCount("--" + tier + "-pages", size.pages, kMaxCount, help);
+  const Flag bytes = flags.Add("--" + tier + "-size", "SIZE", size.bytes, ParsePoolBytes,
+                               "The same as a size, such as 8GiB, 8 GB or 8g");
+  bytes.OfSeveralWords().Excludes(pages);
 }
 
-// Declares flags whose values our own parsers read, and keeps the first error.
-class Flags {
- public:
-  explicit Flags(CLI::App& app) : app_(app) {}
+void DeclareFlags(Flags& flags, Options& options) {
+  flags.SetGroup("Traffic");
+  flags.AddText("--trace", "FILE", options.workload.trace,
+                "A trace in JSON Lines, or - for standard input (default: generated chats)");
+  flags.AddCount("--trace-block", options.workload.block_tokens, kMaxTokens,
+                 "The tokens that one of the trace's hash ids stands for (default: 512)");
+  flags.AddCount("--limit", options.workload.limit, kMaxCount,
+                 "Stop after N requests (default: the whole trace, or 1000 of the chats)");
+  flags.AddSwitch("--prompts-only", options.workload.prompts_only, "Leave out the decode steps");
+  flags.AddCount(
+      "--concurrency", options.concurrency, 1 << 16,
+      "Requests at a time; 1 also ends a request's transfers before the next (default: 8)");
 
-  const absl::Status& status() const { return status_; }
-
-  template <typename Value, typename Parser>
-  CLI::Option* Add(const std::string& flag, const char* type, Value& value, Parser parse,
-                   const std::string& help) {
-    return Declare(flag, type, help, [&value, parse](const std::string& text) {
-      const auto parsed = parse(text);
-      if (parsed.ok()) value = *parsed;
-      return parsed.status();
-    });
-  }
-
-  template <typename Value>
-  CLI::Option* Count(const std::string& flag, Value& value, int64_t high, const std::string& help) {
-    const auto parse = [high](const std::string& text) { return ParseCount(text, 1, high); };
-    return Add(flag, "N", value, parse, help);
-  }
-
-  void Pool(const std::string& tier, PoolSize& size, const std::string& help) {
-    CLI::Option* pages = Count("--" + tier + "-pages", size.pages, kMaxCount, help);
-    // Two words, for a size such as 8 GB without quotes.
-    Add("--" + tier + "-size", "SIZE", size.bytes, ParsePoolBytes,
-        "The same as a size, such as 8GiB, 8 GB or 8g")
-        ->allow_extra_args()
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
-        ->excludes(pages);
-  }
-
- private:
-  CLI::Option* Declare(const std::string& flag, const char* type, const std::string& help,
-                       const std::function<absl::Status(const std::string&)>& parse) {
-    const auto callback = [this, flag, parse](const CLI::results_t& words) {
-      status_.Update(At(flag, parse(absl::StrJoin(words, " "))));
-      return true;
-    };
-    return app_.add_option(flag, CLI::callback_t(callback), help)->type_name(type)->take_last();
-  }
-
-  CLI::App& app_;
-  absl::Status status_;
-};
-
-void DeclareFlags(CLI::App& app, Flags& flags, Options& options) {
-  app.option_defaults()->group("Traffic");
-  flags.Add("--trace", "FILE", options.workload.trace, ParseText,
-            "A trace in JSON Lines, or - for standard input (default: generated chats)");
-  flags.Count("--trace-block", options.workload.block_tokens, kMaxTokens,
-              "The tokens that one of the trace's hash ids stands for (default: 512)");
-  flags.Count("--limit", options.workload.limit, kMaxCount,
-              "Stop after N requests (default: the whole trace, or 1000 of the chats)");
-  app.add_flag("--prompts-only", options.workload.prompts_only, "Leave out the decode steps");
-  flags.Count("--concurrency", options.concurrency, 1 << 16,
-              "Requests at a time; 1 also ends a request's transfers before the next (default: 8)");
-
-  app.option_defaults()->group("Model");
-  flags.Add(
-      "--model", "NAME|FILE", options.model, ParseText,
+  flags.SetGroup("Model");
+  flags.AddText(
+      "--model", "NAME|FILE", options.model,
       BuiltInModels() + ", or a Hugging Face config.json (default: tiny with a trace, else small)");
-  flags.Count("--tp", options.ranks, 1 << 16, "Play one of N tensor-parallel ranks (default: 1)");
-  flags.Count("--page-size", options.page_size, KvGeometry::kMaxPageSize,
-              "Tokens in a page (default: 16)");
+  flags.AddCount("--tp", options.ranks, 1 << 16,
+                 "Play one of N tensor-parallel ranks (default: 1)");
+  flags.AddCount("--page-size", options.page_size, KvGeometry::kMaxPageSize,
+                 "Tokens in a page (default: 16)");
 
-  app.option_defaults()->group("Cache");
-  flags.Add("--device", "NAME", options.device, ParseText, "auto, cpu or cuda:N (default: auto)");
-  flags.Pool("device", options.device_size,
-             "Pages in the device pool (default: about 1 GiB at most)");
-  flags.Pool("host", options.host_size, "Pages in the host pool (default: 4 times the device's)");
+  flags.SetGroup("Cache");
+  flags.AddText("--device", "NAME", options.device, "auto, cpu or cuda:N (default: auto)");
+  DeclarePool(flags, "device", options.device_size,
+              "Pages in the device pool (default: about 1 GiB at most)");
+  DeclarePool(flags, "host", options.host_size,
+              "Pages in the host pool (default: 4 times the device's)");
   const auto eviction = [](const std::string& text) {
     return ParsePolicy(text, {EvictionPolicy::kLru, EvictionPolicy::kLearned});
   };
@@ -147,30 +96,28 @@ void DeclareFlags(CLI::App& app, Flags& flags, Options& options) {
     return ParsePolicy(
         text, {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack, BackupPolicy::kSelective});
   };
-  CLI::Option* backup_flag = flags.Add(
+  const Flag backup_flag = flags.Add(
       "--backup", "NAME", options.backup, backup,
       absl::StrCat("write-through, write-back or selective (default: ", NameOf(options.backup),
                    ")"));
-  CLI::Option* store =
-      app.add_option("--store", options.stores,
-                     "A storage tier: file:///DIR?size=20GiB or redis://HOST:PORT. Repeat it to "
-                     "stack stores, nearest first")
-          ->type_name("URL")
-          ->allow_extra_args(false);
-  CLI::Option* corrupt =
+  const Flag store =
+      flags.AddList("--store", "URL", options.stores,
+                    "A storage tier: file:///DIR?size=20GiB or redis://HOST:PORT. Repeat it to "
+                    "stack stores, nearest first");
+  const Flag corrupt =
       flags.Add("--corrupt", "N:BYTE", options.corruption, ParseCorruption,
                 "Test the check: flip that byte of the host pool once N requests have ended");
 
-  app.option_defaults()->group("Output");
-  app.add_flag("--json", options.json, "Print one JSON object in place of the summary");
-  CLI::Option* timeline = flags.Add("--timeline", "FILE", options.timeline, ParseText,
-                                    "Write a Chrome/Perfetto trace of compute, loads and backups");
-  CLI::Option* sweep = flags.Add("--sweep", "SIZE,...", options.sweep, ParseSweep,
-                                 "Move no bytes; print hit ratios for these host sizes, in pages "
-                                 "or with units");
-  sweep->allow_extra_args()->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  sweep->excludes(timeline)->excludes(corrupt)->excludes(backup_flag)->excludes(store);
-  flags.Add("--plot", "FILE.svg", options.plot, ParseText, "Draw the sweep's curves")->needs(sweep);
+  flags.SetGroup("Output");
+  const Flag timeline =
+      flags.AddText("--timeline", "FILE", options.timeline,
+                    "Write a Chrome/Perfetto trace of compute, loads and backups");
+  const Flag sweep = flags.Add("--sweep", "SIZE,...", options.sweep, ParseSweep,
+                               "Move no bytes; print hit ratios for these host sizes, in pages "
+                               "or with units");
+  sweep.OfSeveralWords().Excludes(timeline).Excludes(corrupt).Excludes(backup_flag).Excludes(store);
+  flags.AddText("--plot", "FILE.svg", options.plot, "Draw the sweep's curves").Needs(sweep);
+  flags.SetFooter("Exit status: 0 success, 1 wrong bytes, 2 bad input, 3 any other failure.");
 }
 
 absl::Status CheckFiles(const Options& options) {
@@ -189,29 +136,17 @@ absl::Status CheckFiles(const Options& options) {
 
 }  // namespace
 
-absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const* argv) {
-  CLI::App app(
-      "Plays requests through kvtier's cache as a serving engine would, and checks every reused "
-      "byte.",
-      "kvtier-replay");
-  app.footer("Exit status: 0 success, 1 wrong bytes, 2 bad input, 3 any other failure.");
+absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
   Options options;
-  Flags flags(app);
-  DeclareFlags(app, flags, options);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::CallForHelp&) {
-    std::fputs(app.help().c_str(), stdout);
-    return std::nullopt;
-  } catch (const CLI::ParseError& error) {
-    return BadInput(error.what(), " (see --help)");
-  }
-  RETURN_IF_ERROR(flags.status());
+  DeclareFlags(flags, options);
+  ASSIGN_OR_RETURN(const bool proceed, flags.Parse());
+  if (!proceed) return std::nullopt;
+  options.json = flags.json();
   RETURN_IF_ERROR(CheckFiles(options));
   for (const char* flag : {"--device", "--device-pages", "--device-size", "--host-pages",
                            "--host-size", "--concurrency"}) {
-    if (options.sweep.empty() || app.count(flag) == 0) continue;
-    std::fprintf(stderr, "kvtier-replay: warning: --sweep ignores %s\n", flag);
+    if (options.sweep.empty() || !flags.Has(flag)) continue;
+    Complain(absl::StrCat("warning: --sweep ignores ", flag));
   }
   if (options.model.empty()) options.model = options.workload.trace.empty() ? "small" : "tiny";
   return options;
@@ -226,4 +161,4 @@ const char* NameOf(BackupPolicy policy) {
   return policy == BackupPolicy::kWriteBack ? "write-back" : "selective";
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

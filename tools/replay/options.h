@@ -6,11 +6,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/flags.h"
+#include "common/quantity.h"
 #include "kvtier/kv_cache.h"
-#include "replay/quantity.h"
 #include "replay/workload.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // A fault to inject, which the model's check must then see.
 struct Corruption {
@@ -41,11 +42,11 @@ struct Options {
   bool json = false;
 };
 
-// Nothing if the flags asked for help, which has then been printed.
-absl::StatusOr<std::optional<Options>> ParseOptions(int argc, const char* const* argv);
+// Nothing if the flags asked for the help or the version, which has then been printed.
+absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags);
 
 // As the flags spell them.
 const char* NameOf(EvictionPolicy policy);
 const char* NameOf(BackupPolicy policy);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -6,10 +6,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "replay/json_line.h"
-#include "replay/quantity.h"
+#include "common/json_line.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 constexpr double kWidth = 760;
@@ -145,4 +145,4 @@ std::string PlotSweep(const SweepResult& sweep, int64_t page_bytes, const std::s
   return svg + "</svg>\n";
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

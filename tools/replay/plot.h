@@ -5,10 +5,10 @@
 
 #include "replay/sweep.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // An SVG picture of hit ratio by host size, with a curve for each policy. `subtitle` may hold any
 // bytes, and stays text.
 std::string PlotSweep(const SweepResult& sweep, int64_t page_bytes, const std::string& subtitle);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

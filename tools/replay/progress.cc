@@ -8,9 +8,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "replay/quantity.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 constexpr char kEraseLine[] = "\r\033[K";
@@ -42,4 +42,4 @@ void Progress::Update(double fraction, int64_t requests) {
                 absl::ToDoubleSeconds(now - start_));
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -4,7 +4,7 @@
 
 #include "absl/time/time.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // A line on standard error that rewrites itself, if that is a terminal. Erased when dropped.
 class Progress {
@@ -23,4 +23,4 @@ class Progress {
   absl::Time next_draw_;
 };
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <chrono>
 
+#include "common/errors.h"
 #include "kvtier/stores.h"
-#include "replay/errors.h"
 #include "replay/progress.h"
 #include "replay/stand_in_model.h"
 #include "replay/timeline.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 constexpr int64_t kDefaultHostRatio = 4;
@@ -144,4 +144,4 @@ absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& ge
   return result;
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -4,13 +4,13 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/link_ceiling.h"
 #include "kvtier/kv_cache.h"
 #include "replay/engine.h"
-#include "replay/link_ceiling.h"
 #include "replay/model_kernel.h"
 #include "replay/options.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 struct ReplayResult {
   std::string workload;
@@ -33,4 +33,4 @@ struct ReplayResult {
 // Sets up the device, the pools and the cache, and plays the whole workload through them.
 absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& geometry);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

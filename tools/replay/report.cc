@@ -5,10 +5,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "replay/json_line.h"
-#include "replay/quantity.h"
+#include "common/json_line.h"
+#include "common/quantity.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -228,4 +228,4 @@ std::string DescribeModel(const Setup& setup) {
                       FormatBytes(geometry.page_bytes()), ")");
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

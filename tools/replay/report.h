@@ -8,7 +8,7 @@
 #include "replay/replay.h"
 #include "replay/sweep.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // What a run was asked to do.
 struct Setup {
@@ -24,4 +24,4 @@ std::string Report(const Setup& setup, const SweepResult& result);
 // The model, its share on this rank, and its pages, in a line.
 std::string DescribeModel(const Setup& setup);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

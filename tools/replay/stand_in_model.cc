@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "replay/errors.h"
+#include "common/errors.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 // A longer step runs in pieces, as a chunked prefill does, so that the ring can stay small.
@@ -198,4 +198,4 @@ absl::StatusOr<CheckCounts> StandInModel::ReadCounts() const {
   return counts;
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -11,7 +11,7 @@
 #include "replay/model_kernel.h"
 #include "replay/timeline.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // One sequence's part of a step.
 struct ModelInput {
@@ -86,4 +86,4 @@ class StandInModel {
   std::vector<PageId> table_pages_;
 };
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -5,11 +5,11 @@
 #include <future>
 #include <thread>
 
+#include "common/errors.h"
 #include "kvtier/page_hasher.h"
-#include "replay/errors.h"
 #include "replay/progress.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 // A batch is long enough to pay for its threads, and short enough to keep memory flat.
@@ -114,4 +114,4 @@ absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geom
   return result;
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -9,7 +9,7 @@
 #include "kvtier/page_index.h"
 #include "replay/options.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 struct SweepResult {
   struct Curve {
@@ -33,4 +33,4 @@ struct SweepResult {
 // Plays the workload, one request at a time, through a PageIndex for each host size and policy.
 absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geometry);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "replay/errors.h"
-#include "replay/json_line.h"
+#include "common/errors.h"
+#include "common/json_line.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 std::string NameEvent(absl::string_view kind, int thread, const std::string& name) {
@@ -85,4 +85,4 @@ absl::Status Timeline::Finish() {
   return file_->Commit();
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

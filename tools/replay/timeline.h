@@ -11,7 +11,7 @@
 #include "kvtier/transfer_engine.h"
 #include "replay/files.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // Writes compute, loads and backups as a Chrome trace, from the device's timestamps. Spans go to
 // the file as they end, so a long run takes no more memory than a short one.
@@ -57,4 +57,4 @@ class Timeline {
       {{"compute", "tokens"}, {"loads", "bytes"}, {"backups", "bytes"}}};
 };
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

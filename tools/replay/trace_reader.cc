@@ -3,14 +3,14 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "common/errors.h"
+#include "common/quantity.h"
 #include "replay/document.h"
-#include "replay/errors.h"
 #include "replay/files.h"
 #include "replay/mix.h"
-#include "replay/quantity.h"
 #include "replay/workload.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 namespace {
 
 absl::StatusOr<Field> Require(const Document& line, const std::string& key) {
@@ -105,4 +105,4 @@ absl::StatusOr<std::unique_ptr<Workload>> OpenTrace(const WorkloadOptions& optio
   return std::make_unique<TraceReader>(std::move(reader), options);
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

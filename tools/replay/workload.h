@@ -10,7 +10,7 @@
 #include "absl/types/span.h"
 #include "replay/mix.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools::replay {
 
 // The most tokens in a prompt, and in an answer.
 inline constexpr int64_t kMaxTokens = 1 << 24;
@@ -67,4 +67,4 @@ inline void AppendText(uint64_t seed, int64_t count, std::vector<int32_t>& token
   for (int64_t i = 0; i < count; ++i) tokens.push_back(static_cast<int32_t>(Mix(start + i) >> 33));
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools::replay

@@ -1,11 +1,11 @@
-#include "replay/link_ceiling.h"
+#include "common/link_ceiling.h"
 
 #include <algorithm>
 #include <array>
 
-#include "replay/errors.h"
+#include "common/errors.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools {
 namespace {
 
 // Long enough for a copy's fixed cost to vanish.
@@ -39,4 +39,4 @@ absl::StatusOr<LinkCeiling> MeasureLinkCeiling(const Device& device, Stream stre
   return ceiling;
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools

@@ -1,4 +1,4 @@
-#include "replay/quantity.h"
+#include "common/quantity.h"
 
 #include <cmath>
 
@@ -7,10 +7,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "common/errors.h"
 #include "kvtier/units.h"
-#include "replay/errors.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools {
 namespace {
 
 // Doubles hold every whole number below this.
@@ -30,6 +30,12 @@ std::optional<int64_t> ParseWhole(absl::string_view text) {
     return std::nullopt;
   }
   return static_cast<int64_t>(value);
+}
+
+absl::StatusOr<int64_t> ParseCount(absl::string_view text, int64_t low, int64_t high) {
+  const std::optional<int64_t> count = ParseWhole(text);
+  if (count && *count >= low && *count <= high) return *count;
+  return BadInput(Excerpt(text), " is not a whole number from ", low, " to ", high);
 }
 
 absl::StatusOr<int64_t> ParsePoolBytes(absl::string_view text) {
@@ -79,10 +85,19 @@ std::string FormatCount(int64_t count) {
   return text;
 }
 
-std::string Excerpt(absl::string_view text) {
-  constexpr size_t kLength = 40;
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLength)),
-                      text.size() > kLength ? "...\"" : "\"");
+std::string WithoutLogin(absl::string_view text) {
+  const size_t scheme = text.find("://");
+  const size_t login_end = text.rfind('@');
+  if (login_end == absl::string_view::npos || login_end < scheme) return std::string(text);
+  return absl::StrCat(text.substr(0, scheme), "://***", text.substr(login_end));
 }
 
-}  // namespace kvtier::replay
+std::string Excerpt(absl::string_view text) {
+  constexpr size_t kLength = 40;
+  // First, since the cut could take the @ that marks a login.
+  const std::string safe = WithoutLogin(text);
+  return absl::StrCat("\"", absl::CHexEscape(safe.substr(0, kLength)),
+                      safe.size() > kLength ? "...\"" : "\"");
+}
+
+}  // namespace kvtier::tools

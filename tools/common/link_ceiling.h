@@ -3,7 +3,7 @@
 #include "absl/status/statusor.h"
 #include "kvtier/device.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools {
 
 // The rate of a plain copy between pinned and device memory, in bytes a second.
 struct LinkCeiling {
@@ -14,4 +14,4 @@ struct LinkCeiling {
 // The median of several copies each way, one direction at a time. Needs an idle device.
 absl::StatusOr<LinkCeiling> MeasureLinkCeiling(const Device& device, Stream stream);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools

@@ -21,7 +21,7 @@
   target = *std::move(outcome##line)
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace kvtier::replay {
+namespace kvtier::tools {
 
 template <typename... Parts>
 absl::Status BadInput(const Parts&... parts) {
@@ -40,4 +40,4 @@ absl::StatusOr<T> At(absl::string_view place, absl::StatusOr<T> result) {
   return At(place, result.status());
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools

@@ -8,11 +8,13 @@
 #include "absl/strings/string_view.h"
 
 // Numbers and sizes as people type and read them.
-namespace kvtier::replay {
+namespace kvtier::tools {
 
 // A whole number written as 12, 12.0 or 1.2e1. Refuses a spelling that may have lost digits, and
 // "1.000", which is a thousand in much of the world.
 std::optional<int64_t> ParseWhole(absl::string_view text);
+// The same from `low` to `high`, or an error that says so.
+absl::StatusOr<int64_t> ParseCount(absl::string_view text, int64_t low, int64_t high);
 
 // A size that a pool could have.
 absl::StatusOr<int64_t> ParsePoolBytes(absl::string_view text);
@@ -32,7 +34,9 @@ absl::StatusOr<PoolSize> ParsePoolSize(absl::string_view text);
 
 std::string FormatBytes(double bytes);   // "1.5 GiB"
 std::string FormatCount(int64_t count);  // "12,031"
+// A user's text may be a store's URL that was typed in the wrong place. This hides its login.
+std::string WithoutLogin(absl::string_view text);
 // The start of a user's text, in quotes and safe to print.
 std::string Excerpt(absl::string_view text);
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools

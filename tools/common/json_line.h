@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_replace.h"
 
-namespace kvtier::replay {
+namespace kvtier::tools {
 
 // `value` on one line, with a space after each colon and comma, and U+FFFD for what is not UTF-8.
 inline std::string JsonLine(const nlohmann::ordered_json& value) {
@@ -15,4 +15,4 @@ inline std::string JsonLine(const nlohmann::ordered_json& value) {
   return absl::StrReplaceAll(lines, {{",\n", ", "}, {"\n", ""}});
 }
 
-}  // namespace kvtier::replay
+}  // namespace kvtier::tools
