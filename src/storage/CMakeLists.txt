@@ -13,9 +13,9 @@ function(kvtier_define_in source name)
   set_property(SOURCE ${source} TARGET_DIRECTORY kvtier APPEND PROPERTY COMPILE_DEFINITIONS ${name})
 endfunction()
 
-target_sources(kvtier PRIVATE page_store.cc stacked_store.cc store_url.cc)
+target_sources(kvtier PRIVATE page_store.cc stacked_store.cc store_report.cc store_url.cc)
 target_sources(kvtier PRIVATE
-  disk/claim_table.cc disk/disk_catalog.cc disk/disk_store.cc disk/file.cc
+  disk/claim_table.cc disk/disk_catalog.cc disk/disk_store.cc disk/disk_survey.cc disk/file.cc
   disk/file_size_limit.cc disk/index_snapshot.cc disk/read_only_store.cc disk/segment.cc
   disk/store_directory.cc)
 
@@ -37,7 +37,8 @@ endif()
 
 if(TARGET PkgConfig::kvtier_hiredis)
   kvtier_sources_using(hiredis valkey/valkey_claims.cc valkey/valkey_connection.cc
-    valkey/valkey_exchange.cc valkey/valkey_servers.cc valkey/valkey_store.cc)
+    valkey/valkey_exchange.cc valkey/valkey_options.cc valkey/valkey_servers.cc
+    valkey/valkey_store.cc valkey/valkey_survey.cc)
   target_sources(kvtier PRIVATE valkey/channel.cc valkey/password.cc)
   target_link_libraries(kvtier PRIVATE $<BUILD_INTERFACE:Boost::headers>)
   if(KVTIER_TLS AND TARGET OpenSSL::SSL)

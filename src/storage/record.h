@@ -24,6 +24,8 @@ struct RecordHeader {
   int64_t page_bytes = 0;
   uint64_t page_checksum = 0;
   uint64_t stamp = 0;  // Below kStampLimit; a later write or use has a greater one.
+
+  bool operator==(const RecordHeader&) const = default;
 };
 
 using EncodedHeader = std::array<std::byte, kRecordHeaderBytes>;

@@ -131,8 +131,12 @@ absl::Status StoreDirectory::CheckFormat() const {
       absl::StrCat("it is of format ", version, "; this release reads format ", kFormatVersion));
 }
 
+bool StoreDirectory::HasFormatFile() const {
+  return faccessat(directory_.fd(), kFormatFile, F_OK, 0) == 0;
+}
+
 absl::Status StoreDirectory::EnsureFormat() {
-  if (faccessat(directory_.fd(), kFormatFile, F_OK, 0) == 0) return absl::OkStatus();
+  if (HasFormatFile()) return absl::OkStatus();
   // Beside the format file, somebody's own "segment-0" would pass for a leftover and be deleted.
   KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListSegments());
   for (const std::string& name : names) KVTIER_RETURN_IF_ERROR(CheckIsSegment(name));

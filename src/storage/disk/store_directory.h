@@ -31,6 +31,7 @@ class StoreDirectory {
 
   const std::string& path() const { return path_; }
 
+  bool HasFormatFile() const;
   absl::StatusOr<std::vector<std::string>> ListSegments() const;
   absl::StatusOr<std::unique_ptr<Segment>> OpenSegment(const std::string& name) const;
   // False once somebody has removed its file.

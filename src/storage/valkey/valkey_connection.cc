@@ -120,6 +120,7 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ServerAddress
   if (login.database != 0) {
     add_step(Step::kSelect, Command::Of({"SELECT", absl::StrCat(login.database)}));
   }
+  if (login.no_touch) add_step(Step::kNoTouch, Command::Of({"CLIENT", "NO-TOUCH", "ON"}));
   return connection;
 }
 
@@ -249,7 +250,7 @@ void Connection::Land(absl::string_view& input, absl::FunctionRef<void(const Rep
 absl::Status Connection::FinishStep(const redisReply& reply) {
   const Step step = steps_.front();
   steps_.pop_front();
-  if (reply.type != REDIS_REPLY_ERROR) return absl::OkStatus();
+  if (reply.type != REDIS_REPLY_ERROR || step == Step::kNoTouch) return absl::OkStatus();
   const absl::string_view text = TextOf(reply);
   if (absl::StartsWith(text, "ERR max number of clients") || absl::StartsWith(text, "BUSY")) {
     return absl::UnavailableError("the server is busy or has too many clients");

@@ -38,6 +38,8 @@ struct Login {
   std::string user;
   Password password;
   int database = 0;
+  // Asks that its reads not count as uses, which a server may refuse.
+  bool no_touch = false;
 };
 
 // A command as it goes on the wire: `head`, a borrowed `page`, then `tail`.
@@ -101,7 +103,7 @@ class Connection {
 
  private:
   // What logging in waits for. Other commands are held back meanwhile.
-  enum class Step { kAuth, kSelect };
+  enum class Step { kAuth, kSelect, kNoTouch };
 
   explicit Connection(redisContext* context) : context_(context, redisFree) {}
 

@@ -72,6 +72,15 @@ ValkeyServers::Server* ValkeyServers::OwnerOf(int hash_slot) {
   return owners_[hash_slot];
 }
 
+std::vector<ValkeyServers::Server*> ValkeyServers::Primaries() {
+  const MutexLock lock(mutex_);
+  std::vector<Server*> primaries;
+  for (Server* owner : owners_) {
+    if (std::ranges::find(primaries, owner) == primaries.end()) primaries.push_back(owner);
+  }
+  return primaries;
+}
+
 std::optional<ValkeyServers::Redirect> ValkeyServers::Follow(const Server& from,
                                                              absl::string_view error) {
   const std::vector<absl::string_view> words = absl::StrSplit(error, ' ');

@@ -58,6 +58,8 @@ class ValkeyServers {
   SteadyClock::duration timeout() const { return timeout_; }
 
   Server* OwnerOf(int hash_slot);
+  // Each server that owns a hash slot, once.
+  std::vector<Server*> Primaries();
 
   // Reads an error reply of `from` as a redirect, and remembers a MOVED.
   std::optional<Redirect> Follow(const Server& from, absl::string_view error);

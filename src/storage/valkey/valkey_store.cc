@@ -8,6 +8,7 @@
 #include "storage/built_in_store.h"
 #include "storage/valkey/valkey_claims.h"
 #include "storage/valkey/valkey_exchange.h"
+#include "storage/valkey/valkey_options.h"
 
 namespace kvtier {
 namespace internal {
@@ -23,8 +24,10 @@ constexpr char kDeleteIfHeaderIs[] =
 
 class ValkeyStore final : public BuiltInStore {
  public:
-  ValkeyStore(ValkeyStoreOptions options, const std::vector<ServerAddress>& seeds, Login login)
-      : options_(std::move(options)), servers_(seeds, std::move(login), options_.timeout) {}
+  ValkeyStore(ValkeyStoreOptions options, ValkeyAccess access)
+      : options_(std::move(options)),
+        name_(StoreName(options_, access.seeds)),
+        servers_(access.seeds, std::move(access.login), options_.timeout) {}
 
   // Finds what waiting will not cure.
   absl::Status Open() {
@@ -32,24 +35,14 @@ class ValkeyStore final : public BuiltInStore {
       absl::Status status = FetchMap(servers_, options_, seed);
       if (absl::IsUnauthenticated(status) || absl::IsFailedPrecondition(status)) return status;
       if (absl::IsUnimplemented(status) && servers_.seeds().size() > 1) {
-        return absl::FailedPreconditionError(
-            absl::StrCat("several servers must be nodes of one cluster, but ", status.message()));
+        return NotOneCluster(status);
       }
       if (status.ok()) break;
     }
     return absl::OkStatus();
   }
 
-  std::string name() const override {
-    std::string name = options_.tls ? "rediss://" : "redis://";
-    for (const ValkeyServers::Server* seed : servers_.seeds()) {
-      absl::StrAppend(&name, seed->address().ToString(), ",");
-    }
-    name.pop_back();
-    if (options_.database != 0) absl::StrAppend(&name, "/", options_.database);
-    return name;
-  }
-
+  std::string name() const override { return name_; }
   bool read_only() const override { return false; }
 
   std::vector<absl::Status> Claim(absl::Span<const std::string_view> keys, absl::Duration lease,
@@ -201,61 +194,17 @@ class ValkeyStore final : public BuiltInStore {
   }
 
   const ValkeyStoreOptions options_;
+  const std::string name_;
   ValkeyServers servers_;
   ValkeyClaims claims_{servers_, options_};
 };
-
-absl::Status CheckDuration(absl::string_view name, absl::Duration value, absl::Duration longest) {
-  if (value >= absl::Milliseconds(1) && value <= longest) return absl::OkStatus();
-  return InvalidArgument(name, " is ", absl::FormatDuration(value), "; it must be from 1ms to ",
-                         absl::FormatDuration(longest));
-}
-
-absl::Status CheckLoginOptions(const ValkeyStoreOptions& options) {
-  struct Text {
-    const char* name;
-    const std::string& value;
-    bool needs_tls;
-  };
-  for (const Text& text :
-       {Text{"password_file", options.password_file, false},
-        Text{"password_env", options.password_env, false}, Text{"ca_file", options.ca_file, true},
-        Text{"cert_file", options.cert_file, true}, Text{"key_file", options.key_file, true},
-        Text{"server_name", options.server_name, true}}) {
-    if (text.value.find('\0') != std::string::npos) return InvalidArgument(text.name, " has a NUL");
-    if (text.needs_tls && !options.tls && !text.value.empty()) {
-      return InvalidArgument(text.name, " needs TLS: use rediss://, or set tls");
-    }
-  }
-  if (!options.key_file.empty() && options.cert_file.empty()) {
-    return InvalidArgument("key_file needs a cert_file");
-  }
-  return CheckRange("the length of server_name", options.server_name.size(), 0, 255);
-}
-
-absl::Status CheckOptions(const ValkeyStoreOptions& options) {
-  KVTIER_RETURN_IF_ERROR(CheckLoginOptions(options));
-  KVTIER_RETURN_IF_ERROR(CheckRange("the number of servers", options.servers.size(), 1, 1000));
-  KVTIER_RETURN_IF_ERROR(CheckRange("database", options.database, 0, INT32_MAX));
-  KVTIER_RETURN_IF_ERROR(CheckRange("the length of prefix", options.prefix.size(), 0, 1024));
-  KVTIER_RETURN_IF_ERROR(CheckRange("connections", options.connections, 1, 64));
-  if (options.expiry != absl::InfiniteDuration()) {
-    KVTIER_RETURN_IF_ERROR(CheckDuration("expiry", options.expiry, absl::Hours(1'000'000)));
-  }
-  return CheckDuration("timeout", options.timeout, absl::Hours(1));
-}
 
 }  // namespace
 }  // namespace internal
 
 absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOptions& options) {
-  KVTIER_RETURN_IF_ERROR(internal::CheckOptions(options));
-  std::vector<internal::ServerAddress> seeds;
-  for (const std::string& server : options.servers) {
-    KVTIER_ASSIGN_OR_RETURN(seeds.emplace_back(), internal::ServerAddress::Parse(server));
-  }
-  KVTIER_ASSIGN_OR_RETURN(internal::Login login, internal::Login::Load(options));
-  auto store = std::make_shared<internal::ValkeyStore>(options, seeds, std::move(login));
+  KVTIER_ASSIGN_OR_RETURN(internal::ValkeyAccess access, internal::LoadAccess(options));
+  auto store = std::make_shared<internal::ValkeyStore>(options, std::move(access));
   KVTIER_RETURN_IF_ERROR(store->Open());
   return store;
 }
