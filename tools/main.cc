@@ -8,7 +8,9 @@
 #include "common/errors.h"
 #include "common/output.h"
 #include "common/quantity.h"
+#include "doctor/command.h"
 #include "replay/command.h"
+#include "store/command.h"
 
 namespace kvtier::tools {
 namespace {
@@ -17,7 +19,10 @@ using Words = std::vector<std::string>;
 
 // In the order of the help.
 constexpr const Subcommand* kSubcommands[] = {
+    &store::kInspect,
+    &store::kVerify,
     &replay::kCommand,
+    &doctor::kCommand,
 };
 
 Words NameOf(const Subcommand* subcommand) { return absl::StrSplit(subcommand->name, ' '); }

@@ -26,7 +26,8 @@ TEST(Command, EverySubcommandHasHelpVersionAndJson) {
   EXPECT_EQ(RunKvtier("--version").out, "kvtier " + version + "\n");
 
   const std::vector<std::string> names = Subcommands();
-  EXPECT_THAT(names, ::testing::IsSupersetOf({"replay"}));
+  EXPECT_THAT(names,
+              ::testing::IsSupersetOf({"store inspect", "store verify", "replay", "doctor"}));
   for (const std::string& name : names) {
     const Outcome help = RunKvtier(name + " --help");
     EXPECT_EQ(help.exit_status, 0) << name;
@@ -40,6 +41,9 @@ TEST(Command, AMissingOrUnknownSubcommandGetsTheList) {
   EXPECT_TRUE(Refused(RunKvtier(""), {"name a subcommand", "replay"}));
   EXPECT_TRUE(Refused(RunKvtier("--json replay"), {"name a subcommand first"}));
   EXPECT_TRUE(Refused(RunKvtier("reply --help"), {"\"reply\" is not", "replay"}));
+  EXPECT_TRUE(Refused(RunKvtier("store"), {"name a subcommand", "store inspect, store verify"}));
+  EXPECT_TRUE(Refused(RunKvtier("store check"), {"\"store check\" is not"}));
+  EXPECT_THAT(RunKvtier("store --help").out, HasSubstr("store verify"));
 }
 
 TEST(Command, ALongPasswordInTheWrongPlaceIsNotQuoted) {
