@@ -13,6 +13,7 @@ add_library(kvtier_tools OBJECT
   common/link_ceiling.cc
   common/quantity.cc
   replay/chat_generator.cc
+  replay/conversations.cc
   replay/document.cc
   replay/engine.cc
   replay/files.cc
@@ -31,7 +32,7 @@ kvtier_cold_sources(kvtier_tools common/flags.cc common/output.cc common/subcomm
 target_include_directories(kvtier_tools PUBLIC .)
 target_link_libraries(kvtier_tools
   PUBLIC kvtier::kvtier absl::str_format nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE CLI11::CLI11)
+  PRIVATE absl::flat_hash_map CLI11::CLI11)
 set_property(SOURCE common/flags.cc PROPERTY COMPILE_DEFINITIONS KVTIER_VERSION="${PROJECT_VERSION}")
 
 add_executable(kvtier-replay $<TARGET_OBJECTS:kvtier_tools>)

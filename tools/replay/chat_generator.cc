@@ -25,18 +25,20 @@ class ChatGenerator : public Workload {
     if (requests_ == limit_) return std::nullopt;
     ++requests_;
     const int64_t user = Below(kUsers);
-    std::vector<int32_t>& chat = chats_[std::min(user, Below(kUsers))];
+    auto& [chat, conversation] = chats_[std::min(user, Below(kUsers))];
     const int64_t message = 1 + Below(max_tokens_ / 8);
     const int64_t answer = 1 + Below(max_tokens_ / 32);
     if (chat.empty() || chat.size() + message + answer > max_tokens_ || Below(12) == 0) {
       chat.clear();
+      conversation = conversations_++;
       AppendText(Below(kSystemPrompts), max_tokens_ / 8, chat);
     }
     AppendText(Random(), message, chat);
 
     Request request{.prompt_tokens = std::ssize(chat),
                     .output_tokens = prompts_only_ ? 0 : answer,
-                    .origin = absl::StrCat("generated request ", requests_)};
+                    .origin = absl::StrCat("generated request ", requests_),
+                    .conversation = conversation};
     AppendText(Random(), answer, chat);
     request.tokens.assign(chat.begin(), chat.end() - (prompts_only_ ? answer : 1));
     return request;
@@ -46,6 +48,11 @@ class ChatGenerator : public Workload {
   std::string name() const override { return "generated chats"; }
 
  private:
+  struct Chat {
+    std::vector<int32_t> tokens;
+    int64_t conversation = 0;
+  };
+
   // The standard distributions differ between C++ libraries.
   uint64_t Random() { return Mix(++draws_); }
   int64_t Below(int64_t bound) { return Random() % std::max<int64_t>(bound, 1); }
@@ -53,7 +60,8 @@ class ChatGenerator : public Workload {
   int64_t limit_;
   bool prompts_only_;
   int64_t max_tokens_;
-  std::vector<std::vector<int32_t>> chats_;
+  std::vector<Chat> chats_;
+  int64_t conversations_ = 0;
   int64_t requests_ = 0;
   uint64_t draws_ = 0;
 };

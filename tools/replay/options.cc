@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kMaxCount = int64_t{1} << 50;
 constexpr size_t kMaxSweepSizes = 64;
+constexpr int64_t kMaxReplicas = 256;
 
 template <typename Policy>
 absl::StatusOr<Policy> ParsePolicy(const std::string& text, std::initializer_list<Policy> all) {
@@ -116,6 +117,10 @@ void DeclareFlags(Flags& flags, Options& options) {
                                "Move no bytes; print hit ratios for these host sizes, in pages "
                                "or with units");
   sweep.OfSeveralWords().Excludes(timeline).Excludes(corrupt).Excludes(backup_flag).Excludes(store);
+  flags
+      .AddCount("--replicas", options.replicas, kMaxReplicas,
+                "Also split each size into N private pools, under round-robin and sticky routing")
+      .Needs(sweep);
   flags.AddText("--plot", "FILE.svg", options.plot, "Draw the sweep's curves").Needs(sweep);
   flags.SetFooter("Exit status: 0 success, 1 wrong bytes, 2 bad input, 3 any other failure.");
 }

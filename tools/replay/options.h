@@ -37,6 +37,7 @@ struct Options {
   std::optional<Corruption> corruption;
 
   std::vector<PoolSize> sweep;
+  std::optional<int64_t> replicas;
   std::string plot;
   std::string timeline;
   bool json = false;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "common/json_line.h"
@@ -22,6 +23,8 @@ constexpr double kBottom = kHeight - 80;
 constexpr double kInset = 28;
 constexpr double kLabelWidth = 64;
 constexpr size_t kSubtitleLength = 105;
+// One for each routing, or without replicas for each policy.
+constexpr const char* kColors[] = {"#0072b2", "#d55e00", "#009e73"};
 
 std::string EscapeXml(const std::string& text) {
   // Through JSON and back, for what is not UTF-8.
@@ -83,11 +86,16 @@ class Chart {
     return svg;
   }
 
-  // The curve, and its entry in the legend. They differ in dashes too, for print.
+  // The curve, and its entry in the legend. Policies differ in dashes too, for print.
   std::string Curve(size_t number) const {
     const SweepResult::Curve& curve = sweep_.curves[number];
     const bool lru = curve.policy == EvictionPolicy::kLru;
-    const char* color = lru ? "#d55e00" : "#0072b2";
+    const bool routed = sweep_.replicas > 0;
+    const size_t column = routed ? static_cast<size_t>(curve.routing) : number;
+    const char* color = kColors[routed ? column : lru];
+    const std::string name = routed
+                                 ? absl::StrCat(NameOf(curve.policy), ", ", NameOf(curve.routing))
+                                 : NameOf(curve.policy);
     const std::string stroke = absl::StrFormat("stroke='%s' stroke-width='2'%s", color,
                                                lru ? " stroke-dasharray='6 4'" : "");
     std::string points;
@@ -99,13 +107,12 @@ class Chart {
       absl::StrAppendFormat(&marks,
                             "<circle cx='%.1f' cy='%.1f' r='3.5' fill='%s'><title>%s, %s pages: "
                             "%.4f</title></circle>\n",
-                            X(pages), Y(ratio), color, NameOf(curve.policy), FormatCount(pages),
-                            ratio);
+                            X(pages), Y(ratio), color, name, FormatCount(pages), ratio);
     }
-    const double legend = kLeft + 90.0 * number;
+    const double x = kLeft + (routed ? 190.0 : 90.0) * column;
+    const double y = kTop - 18 + (routed ? (lru ? -8 : 8) : 0);
     return absl::StrFormat("<polyline points='%s' fill='none' %s/>\n", points, stroke) + marks +
-           Line(legend, kTop - 18, legend + 26, kTop - 18, stroke) +
-           Text(legend + 32, kTop - 14, "font-size='13'", NameOf(curve.policy));
+           Line(x, y, x + 26, y, stroke) + Text(x + 32, y + 4, "font-size='13'", name);
   }
 
  private:
@@ -133,7 +140,11 @@ std::string PlotSweep(const SweepResult& sweep, int64_t page_bytes, const std::s
       "font-family='sans-serif' font-size='12' fill='#222'>\n"
       "<rect width='100%%' height='100%%' fill='white'/>\n",
       kWidth, kHeight, kWidth, kHeight);
-  svg += Text(kLeft, 30, "font-size='17' font-weight='bold'", "Hit ratio by host memory");
+  std::string title = "Hit ratio by host memory";
+  if (sweep.replicas > 0) {
+    absl::StrAppend(&title, ": one shared pool or ", sweep.replicas, " private ones");
+  }
+  svg += Text(kLeft, 30, "font-size='17' font-weight='bold'", title);
   // A long subtitle shrinks to fit.
   const double font_size =
       12 * std::min(1.0, static_cast<double>(kSubtitleLength) / subtitle.size());

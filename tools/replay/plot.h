@@ -7,8 +7,8 @@
 
 namespace kvtier::tools::replay {
 
-// An SVG picture of hit ratio by host size, with a curve for each policy. `subtitle` may hold any
-// bytes, and stays text.
+// An SVG picture of hit ratio by host size, with a curve for each policy and routing. `subtitle`
+// may hold any bytes, and stays text.
 std::string PlotSweep(const SweepResult& sweep, int64_t page_bytes, const std::string& subtitle);
 
 }  // namespace kvtier::tools::replay

@@ -176,34 +176,57 @@ std::string ReplaySummary(const Setup& setup, const ReplayResult& result) {
 }
 
 std::string SweepJson(const Setup& setup, const SweepResult& result) {
+  const size_t sizes = result.host_pages.size();
   Json points = Json::array();
   for (const SweepResult::Curve& curve : result.curves) {
-    for (size_t i = 0; i < result.host_pages.size(); ++i) {
+    for (size_t i = 0; i < sizes; ++i) {
+      const Json hits = {{"hit_tokens", curve.hit_tokens[i]},
+                         {"hit_ratio", Real(result.HitRatio(curve, i))}};
+      if (curve.routing != Routing::kShared) {
+        points[points.size() - sizes + i]
+              [curve.routing == Routing::kSticky ? "sticky" : "round_robin"] = hits;
+        continue;
+      }
       points.push_back({{"eviction", NameOf(curve.policy)},
                         {"host_pages", result.host_pages[i]},
-                        {"host_bytes", result.host_pages[i] * setup.geometry.page_bytes()},
-                        {"hit_tokens", curve.hit_tokens[i]},
-                        {"hit_ratio", Real(result.HitRatio(curve, i))}});
+                        {"host_bytes", result.host_pages[i] * setup.geometry.page_bytes()}});
+      points.back().update(hits);
     }
   }
-  return JsonReport(
-      setup, result.workload,
-      {{"requests", result.requests}, {"input_tokens", result.input_tokens}, {"sweep", points}});
+  Json results = {{"requests", result.requests}, {"input_tokens", result.input_tokens}};
+  if (result.replicas > 0) {
+    results["replicas"] = result.replicas;
+    results["conversations"] = result.conversations;
+  }
+  results["sweep"] = points;
+  return JsonReport(setup, result.workload, results);
 }
 
 std::string SweepTable(const Setup& setup, const SweepResult& result) {
+  const bool routed = result.replicas > 0;
+  const int width = routed ? 13 : 10;
   std::string text = absl::StrFormat(
-      "Traffic  %s: %s requests, %s input tokens\nModel    %s\n\nHit ratio by host size\n%12s%12s",
-      result.workload, FormatCount(result.requests), FormatCount(result.input_tokens),
-      DescribeModel(setup), "pages", "memory");
+      "Traffic  %s: %s requests%s, %s input tokens\nModel    %s\n\nHit ratio by host size",
+      result.workload, FormatCount(result.requests),
+      routed ? absl::StrCat(" in ", FormatCount(result.conversations), " conversations") : "",
+      FormatCount(result.input_tokens), DescribeModel(setup));
+  if (routed) {
+    absl::StrAppendFormat(&text, ": one shared pool, or %d private ones of that size in all\n%24s",
+                          result.replicas, "");
+    for (const SweepResult::Curve& curve : result.curves) {
+      absl::StrAppendFormat(&text, "%*s", width, NameOf(curve.policy));
+    }
+  }
+  absl::StrAppendFormat(&text, "\n%12s%12s", "pages", "memory");
   for (const SweepResult::Curve& curve : result.curves) {
-    absl::StrAppendFormat(&text, "%10s", NameOf(curve.policy));
+    absl::StrAppendFormat(&text, "%*s", width,
+                          routed ? NameOf(curve.routing) : NameOf(curve.policy));
   }
   for (size_t i = 0; i < result.host_pages.size(); ++i) {
     absl::StrAppendFormat(&text, "\n%12s%12s", FormatCount(result.host_pages[i]),
                           FormatBytes(result.host_pages[i] * setup.geometry.page_bytes()));
     for (const SweepResult::Curve& curve : result.curves) {
-      absl::StrAppendFormat(&text, "%10.4f", result.HitRatio(curve, i));
+      absl::StrAppendFormat(&text, "%*.4f", width, result.HitRatio(curve, i));
     }
   }
   return text + "\n";

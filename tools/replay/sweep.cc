@@ -7,6 +7,7 @@
 
 #include "common/errors.h"
 #include "kvtier/page_hasher.h"
+#include "replay/conversations.h"
 #include "replay/progress.h"
 
 namespace kvtier::tools::replay {
@@ -20,13 +21,18 @@ struct KeyedRequest {
   std::vector<PageKey> keys;
   // How many of them may be hits: whole pages of the prompt that leave a token to compute.
   int64_t matchable = 0;
+  int64_t number = 0;
+  int64_t conversation = 0;
 };
 
 struct Trial {
-  PageIndex index;
+  Routing routing;
+  std::vector<PageIndex> pools;
   int64_t hit_pages = 0;
 
   absl::Status Play(const KeyedRequest& request) {
+    const int64_t turn = routing == Routing::kSticky ? request.conversation : request.number;
+    PageIndex& index = pools[turn % pools.size()];
     const absl::Span<const PageKey> keys = request.keys;
     const int64_t held = index.Hold(keys).size();
     hit_pages += std::min(held, request.matchable);
@@ -37,9 +43,25 @@ struct Trial {
   }
 };
 
+// Divides `whole.pages` among the pools, as evenly as they go.
+absl::StatusOr<Trial> CreateTrial(Routing routing, int64_t pools, const PageIndexOptions& whole) {
+  if (whole.pages < pools) {
+    return BadInput(whole.pages, " pages are fewer than one for each of ", pools, " replicas");
+  }
+  Trial trial{routing};
+  for (int64_t i = 0; i < pools; ++i) {
+    PageIndexOptions share = whole;
+    share.pages = whole.pages / pools + (i < whole.pages % pools);
+    ASSIGN_OR_RETURN(PageIndex index, PageIndex::Create(share));
+    trial.pools.push_back(std::move(index));
+  }
+  return trial;
+}
+
 // Empty at the workload's end.
 absl::StatusOr<std::vector<KeyedRequest>> ReadBatch(Workload& workload, const PageHasher& hasher,
-                                                    int page_size, SweepResult& totals) {
+                                                    int page_size, Conversations& conversations,
+                                                    SweepResult& totals) {
   std::vector<KeyedRequest> batch;
   for (size_t keys = 0; keys < kBatchKeys && batch.size() < kBatchRequests;) {
     ASSIGN_OR_RETURN(const std::optional<Request> request, workload.Next());
@@ -48,7 +70,8 @@ absl::StatusOr<std::vector<KeyedRequest>> ReadBatch(Workload& workload, const Pa
     ASSIGN_OR_RETURN(keyed.keys, hasher.Keys(request->tokens));
     keyed.matchable = (request->prompt_tokens - 1) / page_size;
     keys += keyed.keys.size();
-    ++totals.requests;
+    keyed.number = totals.requests++;
+    if (totals.replicas > 0) keyed.conversation = conversations.Of(*request);
     totals.input_tokens += request->prompt_tokens;
   }
   return batch;
@@ -74,12 +97,17 @@ absl::Status PlayBatch(const std::vector<KeyedRequest>& batch, std::vector<Trial
 
 }  // namespace
 
+const char* NameOf(Routing routing) {
+  if (routing == Routing::kShared) return "shared";
+  return routing == Routing::kRoundRobin ? "round-robin" : "sticky";
+}
+
 absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geometry) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
                    OpenWorkload(options.workload, kChatTokens));
   ASSIGN_OR_RETURN(const PageHasher hasher, PageHasher::Create({.model = options.model}, geometry));
 
-  SweepResult result{.workload = workload->name()};
+  SweepResult result{.workload = workload->name(), .replicas = options.replicas.value_or(0)};
   std::vector<int64_t>& sizes = result.host_pages;
   for (const PoolSize& size : options.sweep) {
     ASSIGN_OR_RETURN(sizes.emplace_back(), At("--sweep", size.InPages(geometry.page_bytes())));
@@ -90,23 +118,28 @@ absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geom
   std::vector<Trial> trials;
   for (const EvictionPolicy policy : {EvictionPolicy::kLru, EvictionPolicy::kLearned}) {
     if (options.eviction.value_or(policy) != policy) continue;
-    result.curves.push_back({policy});
-    for (const int64_t pages : sizes) {
-      ASSIGN_OR_RETURN(PageIndex index,
-                       At("--sweep", PageIndex::Create({.pages = pages,
-                                                        .page_size = geometry.page_size(),
-                                                        .eviction = policy})));
-      trials.push_back({std::move(index)});
+    for (const Routing routing : {Routing::kShared, Routing::kRoundRobin, Routing::kSticky}) {
+      const int64_t pools = routing == Routing::kShared ? 1 : result.replicas;
+      if (pools == 0) continue;
+      result.curves.push_back({policy, routing});
+      for (const int64_t pages : sizes) {
+        const PageIndexOptions whole{
+            .pages = pages, .page_size = geometry.page_size(), .eviction = policy};
+        ASSIGN_OR_RETURN(Trial trial, At("--sweep", CreateTrial(routing, pools, whole)));
+        trials.push_back(std::move(trial));
+      }
     }
   }
 
+  Conversations conversations(options.workload.block_tokens);
   for (Progress progress;;) {
     ASSIGN_OR_RETURN(const std::vector<KeyedRequest> batch,
-                     ReadBatch(*workload, hasher, geometry.page_size(), result));
+                     ReadBatch(*workload, hasher, geometry.page_size(), conversations, result));
     if (batch.empty()) break;
     RETURN_IF_ERROR(PlayBatch(batch, trials));
     progress.Update(workload->fraction_done(), result.requests);
   }
+  result.conversations = conversations.count();
   for (size_t i = 0; i < trials.size(); ++i) {
     result.curves[i / sizes.size()].hit_tokens.push_back(trials[i].hit_pages *
                                                          geometry.page_size());

@@ -11,9 +11,15 @@
 
 namespace kvtier::tools::replay {
 
+// Which pool serves a request: the only one, or that of one replica among several.
+enum class Routing { kShared, kRoundRobin, kSticky };
+
+const char* NameOf(Routing routing);
+
 struct SweepResult {
   struct Curve {
     EvictionPolicy policy;
+    Routing routing;
     // One for each of `host_pages`.
     std::vector<int64_t> hit_tokens;
   };
@@ -21,8 +27,12 @@ struct SweepResult {
   std::string workload;
   int64_t requests = 0;
   int64_t input_tokens = 0;
-  // Ascending, and each once.
+  // Both are 0 without --replicas.
+  int64_t replicas = 0;
+  int64_t conversations = 0;
+  // Of all pools together. Ascending, and each once.
   std::vector<int64_t> host_pages;
+  // By policy, and then by routing.
   std::vector<Curve> curves;
 
   double HitRatio(const Curve& curve, size_t size) const {
@@ -30,7 +40,8 @@ struct SweepResult {
   }
 };
 
-// Plays the workload, one request at a time, through a PageIndex for each host size and policy.
+// Plays the workload, one request at a time, through a PageIndex for each host size, policy and
+// replica.
 absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geometry);
 
 }  // namespace kvtier::tools::replay

@@ -23,6 +23,8 @@ struct Request {
   int64_t output_tokens = 0;
   // For messages, such as "trace.jsonl:12".
   std::string origin;
+  // Numbered from 0 as they begin, if the workload knows.
+  std::optional<int64_t> conversation;
 
   absl::Span<const int32_t> prompt() const { return absl::MakeSpan(tokens).first(prompt_tokens); }
 };
