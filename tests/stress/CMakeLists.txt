@@ -1,5 +1,7 @@
 add_library(kvtier_stress OBJECT footprint.cc machine.cc stress.cc)
 target_link_libraries(kvtier_stress PRIVATE kvtier_test_support)
+# See footprint.cc.
+target_link_options(kvtier_stress INTERFACE LINKER:--wrap=posix_memalign)
 target_precompile_headers(kvtier_stress REUSE_FROM kvtier_test_support)
 
 add_executable(kvtier-stress main.cc)

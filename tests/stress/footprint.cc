@@ -17,6 +17,7 @@ extern "C" [[gnu::weak]] size_t __sanitizer_get_allocated_size(const volatile vo
 extern "C" [[gnu::weak]] int __sanitizer_install_malloc_and_free_hooks(
     void (*on_malloc)(const volatile void* block, size_t bytes),
     void (*on_free)(const volatile void* block));
+extern "C" int __real_posix_memalign(void** block, size_t alignment, size_t bytes);
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace kvtier::test {
@@ -26,8 +27,10 @@ bool IsSanitized() { return __sanitizer_get_allocated_size != nullptr; }
 
 // The sanitizers' own total misses a large block that is freed just as another thread ends.
 std::atomic<int64_t> sanitized_heap_bytes = 0;
+thread_local const volatile void* last_counted = nullptr;
 
 void OnMalloc(const volatile void* block, size_t /*bytes*/) {
+  last_counted = block;
   sanitized_heap_bytes.fetch_add(__sanitizer_get_allocated_size(block), std::memory_order_relaxed);
 }
 
@@ -37,6 +40,15 @@ void OnFree(const volatile void* block) {
 
 const bool kHasHooks =
     IsSanitized() && __sanitizer_install_malloc_and_free_hooks(OnMalloc, OnFree) != 0;
+
+// ThreadSanitizer reports the freeing of such a block, but not its making.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" int __wrap_posix_memalign(void** block, size_t alignment, size_t bytes) {
+  last_counted = nullptr;
+  const int error = __real_posix_memalign(block, alignment, bytes);
+  if (error == 0 && kHasHooks && last_counted != *block) OnMalloc(*block, bytes);
+  return error;
+}
 
 int64_t HeapKiB() {
   if (kHasHooks) return sanitized_heap_bytes / 1024;
