@@ -1,2 +1,1 @@
-target_sources(kvtier PRIVATE host_layout.cc host_memory.cc host_pool.cc memory_budget.cc pinning.cc)
-target_link_libraries(kvtier PRIVATE PkgConfig::kvtier_numa)
+target_sources(kvtier PRIVATE host_layout.cc host_pool.cc pinning.cc)

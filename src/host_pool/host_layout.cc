@@ -1,6 +1,6 @@
 #include "host_pool/host_layout.h"
 
-#include "core/arithmetic.h"
+#include "core/host_memory.h"
 #include "core/status.h"
 
 namespace kvtier {
@@ -21,10 +21,6 @@ const char* HostLayoutName(HostLayout layout) {
 
 namespace internal {
 namespace {
-
-constexpr int64_t kDiskAlignment = 4 * kKiB;
-// Below this, padding could waste more than a sixteenth.
-constexpr int64_t kSmallestPaddedPage = 64 * kKiB;
 
 // The planes of each section of memory. kPageMajor has one section; the others have one for each
 // layer's first plane (K), one for its second (V), and so on.
@@ -58,8 +54,7 @@ absl::Status CheckLayout(HostLayout layout, const KvGeometry& geometry) {
 
 int64_t PaddedPageBytes(HostLayout layout, const KvGeometry& geometry) {
   const int64_t bytes = geometry.page_bytes();
-  const bool padded = layout == HostLayout::kPageMajor && bytes >= kSmallestPaddedPage;
-  return padded ? RoundUp(bytes, kDiskAlignment) : bytes;
+  return layout == HostLayout::kPageMajor ? PageStride(bytes) : bytes;
 }
 
 std::vector<PlaneView> LayOut(HostLayout layout, const KvGeometry& geometry, std::byte* base,

@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "core/access.h"
+#include "core/host_memory.h"
+#include "core/memory_budget.h"
 #include "core/status.h"
 #include "host_pool/host_layout.h"
-#include "host_pool/host_memory.h"
 #include "host_pool/host_pool_state.h"
-#include "host_pool/memory_budget.h"
 
 namespace kvtier {
 namespace internal {

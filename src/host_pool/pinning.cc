@@ -6,13 +6,13 @@
 #include <numeric>
 #include <utility>
 
+#include "core/host_memory.h"
 #include "core/mutex.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
 namespace {
 
-constexpr int64_t kSystemPage = 4 * kKiB;
 // A driver that refuses this much at once is taken to be out of memory, not limited in size.
 constexpr int64_t kSmallestRetry = 64 * kMiB;
 

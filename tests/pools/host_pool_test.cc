@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "core/access.h"
+#include "core/memory_budget.h"
 #include "host_pool/host_pool_state.h"
-#include "host_pool/memory_budget.h"
 #include "support/devices.h"
 #include "support/faulty_device.h"
 

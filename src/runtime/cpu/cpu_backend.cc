@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/access.h"
+#include "core/host_memory.h"
 #include "core/status.h"
 #include "runtime/cpu/cpu_cache_kernels.h"
 #include "runtime/cpu/cpu_move.h"
@@ -50,7 +51,6 @@ std::shared_ptr<Backend> CpuBackend::Shared() {
 absl::StatusOr<std::shared_ptr<std::byte>> CpuBackend::Allocate(MemoryKind kind, int64_t bytes) {
   const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   // Scattered fragments of a large pool would miss the TLB on every small page.
-  constexpr int64_t kHugePage = 2 * kMiB;
   const bool large = bytes >= 32 * kHugePage;
   void* memory = nullptr;
   if (bytes > physical || posix_memalign(&memory, large ? kHugePage : 256, bytes) != 0) {

@@ -1,4 +1,4 @@
-#include "host_pool/memory_budget.h"
+#include "core/memory_budget.h"
 
 #include <algorithm>
 #include <fstream>
@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "core/status.h"
 #include "kvtier/types.h"
 
@@ -83,6 +84,12 @@ std::vector<Limit> ReadLimits(const std::string& root) {
 
 std::string InGiB(double bytes) { return absl::StrFormat("%.2f GiB", bytes / kGiB); }
 
+absl::Status Lacks(absl::string_view what, int64_t bytes, const Limit& limit) {
+  return absl::ResourceExhaustedError(absl::StrCat(what, " needs ", InGiB(bytes), ", but the ",
+                                                   limit.holder, " has ", InGiB(limit.available),
+                                                   " available of ", InGiB(limit.total)));
+}
+
 }  // namespace
 
 absl::Status CheckMemoryBudget(int64_t bytes, int ranks, const std::string& root) {
@@ -93,13 +100,19 @@ absl::Status CheckMemoryBudget(int64_t bytes, int ranks, const std::string& root
                        InGiB(static_cast<double>(bytes) * ranks), ", but the ", limit.holder,
                        " has ", InGiB(limit.total)));
     }
-    if (bytes > limit.available) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the host pool needs ", InGiB(bytes), ", but the ", limit.holder, " has ",
-                       InGiB(limit.available), " available of ", InGiB(limit.total)));
-    }
+    if (bytes > limit.available) return Lacks("the host pool", bytes, limit);
   }
   return absl::OkStatus();
+}
+
+absl::Status AwaitMemory(absl::string_view what, int64_t bytes, absl::Duration patience) {
+  constexpr absl::Duration kBetweenLooks = absl::Milliseconds(20);
+  for (const absl::Time end = absl::Now() + patience;; absl::SleepFor(kBetweenLooks)) {
+    const std::vector<Limit> limits = ReadLimits("");
+    const auto tightest = std::ranges::min_element(limits, {}, &Limit::available);
+    if (tightest == limits.end() || bytes <= tightest->available) return absl::OkStatus();
+    if (bytes > tightest->total || absl::Now() >= end) return Lacks(what, bytes, *tightest);
+  }
 }
 
 }  // namespace kvtier::internal
