@@ -199,7 +199,10 @@ inline void EntryTable::AddToBucket(EntryId id, uint64_t digest) {
 }
 
 void EntryTable::Adopt(EntryId root, EntryId parent) {
-  for (EntryId id = parent; id != kNoEntry; id = entries_[id].parent_) {
+  if (root == parent) return;
+  // Only an entry with children can be an ancestor.
+  for (EntryId id = parent; entries_[root].has_children() && id != kNoEntry;
+       id = entries_[id].parent_) {
     if (id == root) return;
   }
   entries_[root].parent_ = parent;

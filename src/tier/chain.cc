@@ -62,7 +62,8 @@ void Chain::HoldFrom(size_t from) {
   const EntryId held = from == 0 ? kNoEntry : entries_[from - 1];
   const auto added = entries().subspan(from);
   tier_->Link(held, added, generation_);
-  assert(entries_.size() == 1 || (*tier_)[last()].parent() == entries_[entries_.size() - 2]);
+  assert(!tier_->has_chained_keys() || entries_.size() == 1 ||
+         (*tier_)[last()].parent() == entries_[entries_.size() - 2]);
   tier_->Announce(added, first_ + from);
   tier_->Hold(last());
   tier_->LetGo(held);

@@ -14,7 +14,8 @@ namespace kvtier::internal {
 // guards it, its destructor included.
 //
 // Each entry is the child of the one before, so the hold is on the last. A chain may start past the
-// first page, since the pages before it may be in another tier.
+// first page, since the pages before it may be in another tier. Where the keys are not chained, an
+// entry may have another parent, and only the last is sure to stay.
 class Chain {
  public:
   // Empty. `generation` is that of the keys that it will be given.

@@ -13,8 +13,8 @@ class Found {
  public:
   Found(PageTier& tier, const KeyRun& run)
       : parent_(run.parent ? tier.table().Find(*run.parent) : kNoEntry),
-        entries_(run.is_chained ? tier.table().FindChained(run.keys)
-                                : tier.table().FindAll(run.keys)),
+        entries_(tier.has_chained_keys() ? tier.table().FindChained(run.keys)
+                                         : tier.table().FindAll(run.keys)),
         holds_(tier) {
     holds_.Add(parent_);
     for (const EntryId id : entries_) holds_.Add(id);

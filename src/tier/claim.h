@@ -16,7 +16,7 @@ struct KeyRun {
   // Pages `begin` to `end - 1` of a request with `all` as its keys.
   static KeyRun Of(absl::Span<const PageKey> all, int64_t begin, int64_t end, int64_t generation) {
     return {all.subspan(begin, end - begin), begin,
-            begin > 0 ? std::optional(all[begin - 1]) : std::nullopt, generation, true};
+            begin > 0 ? std::optional(all[begin - 1]) : std::nullopt, generation};
   }
 
   absl::Span<const PageKey> keys;
@@ -24,8 +24,6 @@ struct KeyRun {
   int64_t first = 0;
   std::optional<PageKey> parent;
   int64_t generation = 0;
-  // Each key stands for all before it, as PageHasher's do. An engine's own need not.
-  bool is_chained = false;
 };
 
 // Pages reserved for the keys of a run that a tier lacks. They are no hits until it is published,

@@ -53,9 +53,9 @@ int64_t OrDefault(int64_t option, int64_t otherwise) { return option != 0 ? opti
 }  // namespace
 
 HostTier::HostTier(Mutex& mutex, EntryTable table, PageAllocator& allocator, EventFeed* feed,
-                   PageMemory memory, const StorageOptions& options)
+                   PageMemory memory, const StorageOptions& options, KeyOrigin keys)
     : mutex_(mutex),
-      pages_(Tier::kHost, std::move(table), allocator, feed),
+      pages_(Tier::kHost, std::move(table), allocator, feed, keys),
       spares_(pages_),
       store_(options.store),
       levels_(MakeLevels(options, memory)),
@@ -70,12 +70,13 @@ HostTier::HostTier(Mutex& mutex, EntryTable table, PageAllocator& allocator, Eve
 absl::StatusOr<std::unique_ptr<HostTier>> HostTier::Create(Mutex& mutex, EntryTable table,
                                                            PageAllocator& allocator,
                                                            EventFeed* feed, PageMemory memory,
-                                                           const StorageOptions& options) {
+                                                           const StorageOptions& options,
+                                                           KeyOrigin keys) {
   if (options.store) {
     KVTIER_RETURN_IF_ERROR(CheckOptions(options, allocator.pages(), memory.page_bytes));
   }
   std::unique_ptr<HostTier> tier(
-      new HostTier(mutex, std::move(table), allocator, feed, memory, options));
+      new HostTier(mutex, std::move(table), allocator, feed, memory, options, keys));
   try {
     tier->writer_.Start();
     tier->fetcher_.Start();

@@ -26,7 +26,8 @@ class HostTier {
   static absl::StatusOr<std::unique_ptr<HostTier>> Create(Mutex& mutex, EntryTable table,
                                                           PageAllocator& allocator, EventFeed* feed,
                                                           PageMemory memory,
-                                                          const StorageOptions& options);
+                                                          const StorageOptions& options,
+                                                          KeyOrigin keys = KeyOrigin::kHasher);
   // Gives the queued stores one more timeout.
   ~HostTier();
 
@@ -47,7 +48,7 @@ class HostTier {
 
  private:
   HostTier(Mutex& mutex, EntryTable table, PageAllocator& allocator, EventFeed* feed,
-           PageMemory memory, const StorageOptions& options);
+           PageMemory memory, const StorageOptions& options, KeyOrigin keys);
 
   Mutex& mutex_;
   PageTier pages_ ABSL_GUARDED_BY(mutex_);

@@ -7,6 +7,7 @@
 #include "core/mutex.h"
 #include "core/status.h"
 #include "tier/claim.h"
+#include "tier/key_checks.h"
 #include "tier/page_tier.h"
 
 namespace kvtier {
@@ -18,7 +19,7 @@ class PageIndexState {
  public:
   PageIndexState(EntryTable table, int64_t pages)
       : allocator_(0, pages),
-        tier_(Tier::kHost, std::move(table), allocator_, nullptr),
+        tier_(Tier::kHost, std::move(table), allocator_, nullptr, KeyOrigin::kCaller),
         holds_(pages) {}
 
   int64_t Lookup(absl::Span<const PageKey> keys) {
@@ -54,18 +55,14 @@ class PageIndexState {
   absl::StatusOr<Reservation> Reserve(absl::Span<const PageKey> keys,
                                       const std::optional<PageKey>& parent) {
     const MutexLock lock(mutex_);
-    const std::vector<EntryId> present = tier_.table().FindAll(keys);
-    absl::flat_hash_set<PageKey> absent;
-    absent.reserve(std::ranges::count(present, kNoEntry));
-    for (size_t i = 0; i < keys.size(); ++i) {
-      if (present[i] == kNoEntry && !absent.insert(keys[i]).second) {
-        return BadKey(keys, i, "is listed twice");
-      }
-    }
+    KVTIER_RETURN_IF_ERROR(CheckAbsentAreDistinct(keys, tier_.table().FindAll(keys)));
     Reservation result;
     Claim claim = Claim::Reserve(
         tier_, {.keys = keys, .parent = parent}, [](int64_t) {},
-        [&](absl::Span<const EntryId> victims) { result.evicted = PublishedKeys(victims); });
+        [&](absl::Span<const EntryId> victims) {
+          mutex_.AssertHeld();
+          result.evicted = tier_.PublishedKeysOf(victims);
+        });
     result.pages = tier_.PagesOf(claim.entries());
     result.positions.assign(claim.positions().begin(), claim.positions().end());
     for (const int64_t position : result.positions) result.keys.push_back(keys[position]);
@@ -99,7 +96,10 @@ class PageIndexState {
     const MutexLock lock(mutex_);
     std::vector<PageKey> keys;
     tier_.Evict(std::clamp<int64_t>(count, 0, tier_.table().evictable()),
-                [&](absl::Span<const EntryId> victims) { keys = PublishedKeys(victims); });
+                [&](absl::Span<const EntryId> victims) {
+                  mutex_.AssertHeld();
+                  keys = tier_.PublishedKeysOf(victims);
+                });
     return keys;
   }
 
@@ -109,19 +109,6 @@ class PageIndexState {
   }
 
  private:
-  static absl::Status BadKey(absl::Span<const PageKey> keys, size_t i, const char* why) {
-    return InvalidArgument("keys[", i, "] (", keys[i].ToHex(), ") ", why);
-  }
-
-  std::vector<PageKey> PublishedKeys(absl::Span<const EntryId> entries) const {
-    mutex_.AssertHeld();
-    std::vector<PageKey> keys;
-    for (const EntryId id : entries) {
-      if (tier_[id].published()) keys.push_back(tier_[id].key());
-    }
-    return keys;
-  }
-
   Mutex mutex_;
   PageAllocator allocator_;
   PageTier tier_ ABSL_GUARDED_BY(mutex_);

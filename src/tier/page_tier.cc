@@ -11,11 +11,13 @@ namespace kvtier::internal {
 using Flag = EntryTable::Flag;
 using State = EntryTable::State;
 
-PageTier::PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed)
+PageTier::PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed,
+                   KeyOrigin keys)
     : name_(name),
       table_(std::move(table)),
       allocator_(allocator),
-      feed_(feed != nullptr && feed->enabled() ? feed : nullptr) {}
+      feed_(feed != nullptr && feed->enabled() ? feed : nullptr),
+      keys_(keys) {}
 
 int64_t PageTier::AvailableWithout(absl::Span<const EntryId> held) {
   for (const EntryId id : held) table_.Unhold(id);
@@ -46,6 +48,15 @@ EntryId PageTier::FindPublished(const PageKey& key) const {
 std::vector<PageKey> PageTier::KeysOf(absl::Span<const EntryId> entries) const {
   std::vector<PageKey> keys(entries.size());
   for (size_t i = 0; i < entries.size(); ++i) keys[i] = table_[entries[i]].key();
+  return keys;
+}
+
+std::vector<PageKey> PageTier::PublishedKeysOf(absl::Span<const EntryId> entries) const {
+  std::vector<PageKey> keys;
+  keys.reserve(entries.size());
+  for (const EntryId id : entries) {
+    if (table_[id].published()) keys.push_back(table_[id].key());
+  }
   return keys;
 }
 
@@ -118,6 +129,7 @@ void PageTier::Evict(int64_t count, OnEvicted on_evicted) {
 
 void PageTier::Remove(absl::Span<const EntryId> removed) {
   Free(PagesOf(removed));
+  if (on_removed_) on_removed_(removed);
   if (feed_ == nullptr) return;
   for (const EntryId id : removed) ReportRemoval(id);
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -15,6 +16,12 @@
 #include "tier/owned_pages.h"
 
 namespace kvtier::internal {
+
+// Whose keys a tier has.
+enum class KeyOrigin {
+  kHasher,  // each stands for all before it, so a key always follows the same key
+  kCaller,  // any, in any order
+};
 
 // One tier: its entries, its free pages, and the fences of their writes and last uses. It knows no
 // device, no bytes and no request. A page is a hit as soon as its write is queued, so readers wait
@@ -31,7 +38,8 @@ class PageTier {
   using OnEvicted = absl::FunctionRef<void(absl::Span<const EntryId>)>;
 
   // `allocator` may have other users. It outlives the tier, and so does `feed`, which may be null.
-  PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed);
+  PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed,
+           KeyOrigin keys = KeyOrigin::kHasher);
   // Frees the cached pages. Entries that are still held keep theirs.
   ~PageTier() { Clear(); }
   PageTier(const PageTier&) = delete;
@@ -39,6 +47,7 @@ class PageTier {
 
   const EntryTable& table() const { return table_; }
   const Entry& operator[](EntryId id) const { return table_[id]; }
+  bool has_chained_keys() const { return keys_ == KeyOrigin::kHasher; }
   int64_t pages() const { return allocator_.pages(); }
   // The pages that are free or evictable.
   int64_t available() const { return allocator_.free_pages() + table_.evictable(); }
@@ -50,7 +59,14 @@ class PageTier {
   // kNoEntry unless the key is published.
   EntryId FindPublished(const PageKey& key) const;
   std::vector<PageKey> KeysOf(absl::Span<const EntryId> entries) const;
+  // Those of the published ones.
+  std::vector<PageKey> PublishedKeysOf(absl::Span<const EntryId> entries) const;
   std::vector<PageId> PagesOf(absl::Span<const EntryId> entries) const;
+
+  // `watcher` sees each entry that leaves from now on, before its parent. It changes no entry.
+  void WatchRemovals(std::function<void(absl::Span<const EntryId>)> watcher) {
+    on_removed_ = std::move(watcher);
+  }
 
   // Add what may not have ended of the entries' writes, or of the pages' last uses.
   void CollectWrites(absl::Span<const EntryId> entries, FenceSet& writes);
@@ -128,6 +144,8 @@ class PageTier {
   EntryTable table_;
   PageAllocator& allocator_;
   EventFeed* const feed_;
+  const KeyOrigin keys_;
+  std::function<void(absl::Span<const EntryId>)> on_removed_;
   // Writes before `first_write_` have ended.
   std::deque<FencePtr> writes_;
   WriteId first_write_ = 1;
