@@ -55,6 +55,8 @@ add_subdirectory(src/cache_ops)
 add_subdirectory(src/index)
 add_subdirectory(src/storage)
 add_subdirectory(src/tier)
+add_subdirectory(src/server)
+add_subdirectory(src/shared_pool)
 add_subdirectory(src/cache)
 
 if(KVTIER_BUILD_PROGRAMS)

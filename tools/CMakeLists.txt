@@ -44,16 +44,27 @@ add_executable(kvtier-command $<TARGET_OBJECTS:kvtier_tools>)
 set_target_properties(kvtier-command PROPERTIES OUTPUT_NAME kvtier)
 target_link_libraries(kvtier-command PRIVATE kvtier_tools)
 kvtier_cold_sources(kvtier-command main.cc)
-kvtier_cold_sources(kvtier-command store/command.cc)
+kvtier_cold_sources(kvtier-command serve/command.cc serve/options.cc)
+kvtier_cold_sources(kvtier-command clear/command.cc status/command.cc store/command.cc)
 kvtier_cold_sources(kvtier-command
   doctor/build.cc doctor/command.cc doctor/gpus.cc doctor/memory.cc doctor/system_files.cc)
+
+pkg_check_modules(kvtier_metrics IMPORTED_TARGET cpp-httplib prometheus-cpp-core)
+if(kvtier_metrics_FOUND)
+  kvtier_cold_sources(kvtier-command serve/metrics.cc)
+  target_link_libraries(kvtier-command PRIVATE PkgConfig::kvtier_metrics)
+else()
+  kvtier_cold_sources(kvtier-command serve/metrics_absent.cc)
+  message(STATUS "kvtier: without cpp-httplib or prometheus-cpp; kvtier serve has no --metrics")
+endif()
 
 # What the library was built with, for the doctor.
 set(has_uring $<TARGET_EXISTS:PkgConfig::kvtier_liburing>)
 set(has_hiredis $<TARGET_EXISTS:PkgConfig::kvtier_hiredis>)
 set(has_tls $<AND:${has_hiredis},$<BOOL:${KVTIER_TLS}>,$<TARGET_EXISTS:OpenSSL::SSL>>)
 set_property(SOURCE doctor/build.cc PROPERTY COMPILE_DEFINITIONS
-  KVTIER_HAS_LIBURING=${has_uring} KVTIER_HAS_HIREDIS=${has_hiredis} KVTIER_HAS_TLS=${has_tls})
+  KVTIER_HAS_LIBURING=${has_uring} KVTIER_HAS_HIREDIS=${has_hiredis} KVTIER_HAS_TLS=${has_tls}
+  KVTIER_HAS_METRICS=$<BOOL:${kvtier_metrics_FOUND}>)
 if(KVTIER_HAVE_CUDA)
   target_link_libraries(kvtier-command PRIVATE CUDA::cudart_static)
 endif()

@@ -5,11 +5,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "clear/command.h"
 #include "common/errors.h"
 #include "common/output.h"
 #include "common/quantity.h"
 #include "doctor/command.h"
 #include "replay/command.h"
+#include "serve/command.h"
+#include "status/command.h"
 #include "store/command.h"
 
 namespace kvtier::tools {
@@ -19,10 +22,8 @@ using Words = std::vector<std::string>;
 
 // In the order of the help.
 constexpr const Subcommand* kSubcommands[] = {
-    &store::kInspect,
-    &store::kVerify,
-    &replay::kCommand,
-    &doctor::kCommand,
+    &serve::kCommand, &status::kCommand, &clear::kCommand,  &store::kInspect,
+    &store::kVerify,  &replay::kCommand, &doctor::kCommand,
 };
 
 Words NameOf(const Subcommand* subcommand) { return absl::StrSplit(subcommand->name, ' '); }

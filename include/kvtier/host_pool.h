@@ -10,6 +10,8 @@
 
 namespace kvtier {
 
+class HostCache;
+
 // The order of host memory, for L layers, G pages of P tokens, and N = G * P slots. [K,V] stands
 // for a layer's planes, however many it has. The last three are byte-compatible with SGLang.
 enum class HostLayout {
@@ -49,6 +51,18 @@ class HostPool : public Pool {
   static absl::StatusOr<HostPool> Borrow(const DevicePool& device_pool, HostLayout layout,
                                          void* buffer, int64_t pages,
                                          std::shared_ptr<void> owner = nullptr);
+
+  // Maps and pins the pool of a HostCache, in kPageMajor. The device pool's page lies `offset`
+  // bytes into each of the cache's, so that shards can lie side by side. A TransferEngine takes the
+  // cache's page ids for it, in host memory. The cache hands them out, so Allocate and KvCache
+  // refuse this pool.
+  //
+  // If the server dies, the transfers that are queued end with the right bytes, and its memory is
+  // then given back. Later ones get Unavailable until the next server's has been pinned, and so do
+  // ids from before. pages() stays as it was at first, and planes() must not be read without a
+  // server.
+  static absl::StatusOr<HostPool> Attach(const DevicePool& device_pool, const HostCache& cache,
+                                         int64_t offset = 0);
 
   // Empty for memory that was borrowed plane by plane.
   std::optional<HostLayout> layout() const;

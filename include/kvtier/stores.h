@@ -16,7 +16,8 @@
 namespace kvtier {
 
 // Opens "file:///DIR?size=20GiB" or "redis://[user:password@]HOST[:PORT][/DATABASE][?OPTIONS]".
-// With "rediss://" it uses TLS. No error repeats a password.
+// With "rediss://" it uses TLS. No error repeats a password. "kvtier:///PATH" is the server that
+// runs on that socket, with its memory and its own stores.
 absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url);
 
 struct DiskStoreOptions {

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "core/access.h"
 #include "core/status.h"
+#include "runtime/pool_state.h"
 
 namespace kvtier::internal {
 namespace {
@@ -23,6 +25,11 @@ absl::StatusOr<std::shared_ptr<CacheState>> CacheState::Create(const DevicePool&
     return InvalidArgument(
         "identity.model is empty; a cache with a store needs it, or models of one shape would get "
         "each other's pages");
+  }
+  if (!Access::Impl<Pool>(host_pool)->allocates) {
+    return InvalidArgument(
+        "host_pool is a server's; a KvCache keeps a host pool of its own, and reaches a server as "
+        "the store kvtier:///PATH");
   }
   KVTIER_ASSIGN_OR_RETURN(const PageHasher hasher,
                           PageHasher::Create(options.identity, device_pool.geometry()));

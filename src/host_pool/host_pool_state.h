@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "host_pool/pinning.h"
+#include "host_pool/tenancy.h"
 #include "kvtier/host_pool.h"
 #include "runtime/pool_state.h"
 
@@ -12,13 +13,17 @@ namespace kvtier::internal {
 
 struct HostPoolState final : PoolState {
   HostPoolState(const DevicePool& device_pool, BorrowedMemory memory, int64_t bytes,
-                std::optional<HostLayout> layout, Pinning pinning)
-      : PoolState(device_pool.device(), device_pool.geometry(), std::move(memory), bytes),
+                std::optional<HostLayout> layout, Pinning pinning, Tenancy* tenancy = nullptr)
+      : PoolState(device_pool.device(), device_pool.geometry(), std::move(memory), bytes,
+                  /*allocates=*/tenancy == nullptr),
         layout(layout),
-        pinning(std::move(pinning)) {}
+        pinning(std::move(pinning)),
+        tenancy(tenancy) {}
 
   const std::optional<HostLayout> layout;
   const Pinning pinning;
+  // For a server's pool, in place of `pinning`. The memory's owner keeps it.
+  Tenancy* const tenancy;
 };
 
 const HostPoolState& StateOf(const HostPool& pool);

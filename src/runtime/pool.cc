@@ -49,12 +49,13 @@ absl::Status CheckPlanesAreDistinct(const KvGeometry& geometry, const BorrowedMe
 }  // namespace
 
 PoolState::PoolState(Device pool_device, KvGeometry pool_geometry, BorrowedMemory pool_memory,
-                     int64_t pool_bytes)
+                     int64_t pool_bytes, bool pool_allocates)
     : device(std::move(pool_device)),
       geometry(std::move(pool_geometry)),
       memory(WithContiguousOpaquePages(geometry, std::move(pool_memory))),
       bytes(pool_bytes),
-      allocator(memory.padding_page ? 1 : 0, static_cast<PageId>(memory.pages)) {}
+      allocates(pool_allocates),
+      allocator(memory.padding_page ? 1 : 0, allocates ? static_cast<PageId>(memory.pages) : 0) {}
 
 PoolState::~PoolState() {
   if (const absl::Status status = backend().Synchronize(); !status.ok()) {
@@ -124,6 +125,9 @@ absl::StatusOr<PlaneView> Pool::View(int layer, PlaneRole role) const {
 }
 
 absl::StatusOr<std::vector<PageId>> Pool::Allocate(int64_t count, Stream stream) const {
+  if (!impl_->allocates) {
+    return absl::FailedPreconditionError("the pool is a server's; its HostCache reserves pages");
+  }
   KVTIER_RETURN_IF_ERROR(impl_->backend().CheckNotCapturing(stream));
   KVTIER_ASSIGN_OR_RETURN(std::vector<PageId> pages, impl_->allocator.Allocate(count));
   internal::FenceSet last_uses;

@@ -13,7 +13,8 @@ namespace kvtier::internal {
 
 // What a Pool handle points to. `memory` has passed CheckPoolMemory.
 struct PoolState {
-  PoolState(Device device, KvGeometry geometry, BorrowedMemory memory, int64_t bytes);
+  PoolState(Device device, KvGeometry geometry, BorrowedMemory memory, int64_t bytes,
+            bool allocates = true);
   // Waits for the device, so that no queued work outlives the memory.
   virtual ~PoolState();
 
@@ -24,6 +25,8 @@ struct PoolState {
   // A plane without token rows has its page cut in `page_size` equal parts by `token_stride`.
   const BorrowedMemory memory;
   const int64_t bytes;
+  // Otherwise a server hands out the pages, and `allocator` has none.
+  const bool allocates;
   PageAllocator allocator;
 };
 

@@ -10,12 +10,13 @@ namespace {
 using internal::SurveyDepth;
 
 absl::StatusOr<StoreReport> SurveyUrl(std::string_view url, SurveyDepth depth) {
-  if (url.starts_with("kvtier://")) {
-    return internal::InvalidArgument(
-        "a kvtier:// URL names a server, not a disk or Valkey: use kvtier status --socket PATH");
-  }
   KVTIER_ASSIGN_OR_RETURN(const internal::StoreOptions options, internal::ParseStoreUrl(url));
-  return std::visit([&](const auto& kind) { return internal::Survey(kind, depth); }, options);
+  if (const auto* disk = std::get_if<DiskStoreOptions>(&options))
+    return internal::Survey(*disk, depth);
+  if (const auto* valkey = std::get_if<ValkeyStoreOptions>(&options))
+    return internal::Survey(*valkey, depth);
+  return internal::InvalidArgument(
+      "a kvtier:// URL names a server, not a disk or Valkey: use kvtier status --socket PATH");
 }
 
 }  // namespace

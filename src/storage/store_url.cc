@@ -129,6 +129,16 @@ absl::StatusOr<StoreOptions> ParseFileUrl(absl::string_view rest) {
   return options;
 }
 
+absl::StatusOr<StoreOptions> ParseServerUrl(absl::string_view rest) {
+  if (!absl::StartsWith(rest, "/") || absl::StrContains(rest, '?')) {
+    return InvalidArgument(
+        "a kvtier URL needs a socket's absolute path and takes no option, as in "
+        "kvtier:///run/kvtier.sock");
+  }
+  KVTIER_ASSIGN_OR_RETURN(std::string socket, PercentDecode(rest));
+  return internal::ServerStoreOptions{std::move(socket)};
+}
+
 absl::StatusOr<StoreOptions> ParseValkeyUrl(absl::string_view rest, bool tls) {
   ValkeyStoreOptions options{.tls = tls};
   bool has_user_alone = false;
@@ -176,6 +186,7 @@ absl::StatusOr<StoreOptions> ParseValkeyUrl(absl::string_view rest, bool tls) {
 absl::StatusOr<StoreOptions> internal::ParseStoreUrl(std::string_view url) {
   absl::string_view rest(url.data(), url.size());
   if (absl::ConsumePrefix(&rest, "file://")) return ParseFileUrl(rest);
+  if (absl::ConsumePrefix(&rest, "kvtier://")) return ParseServerUrl(rest);
   if (absl::ConsumePrefix(&rest, "redis://") || absl::ConsumePrefix(&rest, "valkey://")) {
     return ParseValkeyUrl(rest, /*tls=*/false);
   }
@@ -183,11 +194,14 @@ absl::StatusOr<StoreOptions> internal::ParseStoreUrl(std::string_view url) {
     return ParseValkeyUrl(rest, /*tls=*/true);
   }
   return InvalidArgument(
-      "a store's URL must start with file://, redis://, valkey://, rediss:// or valkeys://");
+      "a store's URL must start with file://, redis://, valkey://, rediss://, valkeys:// or "
+      "kvtier://");
 }
 
-absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url) {
-  KVTIER_ASSIGN_OR_RETURN(StoreOptions options, internal::ParseStoreUrl(url));
+absl::StatusOr<std::shared_ptr<PageStore>> internal::OpenDiskOrValkey(StoreOptions options) {
+  if (std::holds_alternative<ServerStoreOptions>(options)) {
+    return InvalidArgument("a server's store must be a disk or Valkey, and not another server");
+  }
   auto* disk = std::get_if<DiskStoreOptions>(&options);
   if (disk == nullptr) return OpenValkeyStore(std::get<ValkeyStoreOptions>(options));
   if (disk->bytes < 0 && disk->read_only) disk->bytes = 0;

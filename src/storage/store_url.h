@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+#include <string>
 #include <string_view>
 #include <variant>
 
@@ -8,9 +10,16 @@
 
 namespace kvtier::internal {
 
-using StoreOptions = std::variant<DiskStoreOptions, ValkeyStoreOptions>;
+struct ServerStoreOptions {
+  std::string socket;
+};
+
+using StoreOptions = std::variant<DiskStoreOptions, ValkeyStoreOptions, ServerStoreOptions>;
 
 // Opens nothing. A disk store's `bytes` is negative if the URL gives no size.
 absl::StatusOr<StoreOptions> ParseStoreUrl(std::string_view url);
+
+// Refuses a server, which a layer above this one opens.
+absl::StatusOr<std::shared_ptr<PageStore>> OpenDiskOrValkey(StoreOptions options);
 
 }  // namespace kvtier::internal

@@ -25,6 +25,13 @@ PoolShape ShapeOf(const Pool& pool) {
   return shape;
 }
 
+std::vector<uint64_t> NumbersOf(const std::vector<const std::byte*>& addresses) {
+  std::vector<uint64_t> numbers;
+  numbers.reserve(addresses.size());
+  for (const std::byte* address : addresses) numbers.push_back(reinterpret_cast<uint64_t>(address));
+  return numbers;
+}
+
 AddressRange ExtentOf(const PoolState& pool) {
   AddressRange all = PlaneExtent(pool.geometry, pool.memory, 0);
   for (int i = 1; i < std::ssize(pool.memory.planes); ++i) {
@@ -73,9 +80,15 @@ absl::StatusOr<Topology> Topology::Of(const DevicePool& device_pool, const HostP
   }
   std::sort(topology.planes.begin(), topology.planes.end(),
             [](const PlanePair& a, const PlanePair& b) { return a.host.base < b.host.base; });
-  for (const std::byte* end : StateOf(host_pool).pinning.ends) {
-    topology.registration_ends.push_back(reinterpret_cast<uint64_t>(end));
-  }
+  topology.registration_ends = NumbersOf(StateOf(host_pool).pinning.ends);
+  return topology;
+}
+
+Topology Topology::During(const Tenancy::Term& term) const {
+  Topology topology = *this;
+  topology.host.first_id = term.first_id;
+  topology.host.pages = term.pages;
+  topology.registration_ends = NumbersOf(term.registration_ends);
   return topology;
 }
 

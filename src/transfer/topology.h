@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "host_pool/tenancy.h"
 #include "kvtier/host_pool.h"
 #include "runtime/move.h"
 
@@ -19,6 +20,8 @@ struct PlanePair {
 // What holds for all planes of one pool.
 struct PoolShape {
   int64_t pages = 0;
+  // What the caller calls the first of them.
+  int64_t first_id = 0;
   // The rows of a page are one piece.
   bool contiguous_pages = true;
   // The first row of a page is one token stride after the last row of the page before.
@@ -28,6 +31,9 @@ struct PoolShape {
 // All that the planner knows of a pair of pools.
 struct Topology {
   static absl::StatusOr<Topology> Of(const DevicePool& device_pool, const HostPool& host_pool);
+
+  // The same with the memory that a server's pool has now.
+  Topology During(const Tenancy::Term& term) const;
 
   std::vector<PlanePair> planes;  // in the order of host memory
   int layers = 0;

@@ -5,6 +5,7 @@
 
 #include "core/access.h"
 #include "core/status.h"
+#include "host_pool/host_pool_state.h"
 #include "transfer/lane.h"
 
 namespace kvtier {
@@ -21,6 +22,24 @@ struct internal::EngineState {
   std::unique_ptr<internal::Lane> backups;
   std::unique_ptr<internal::Lane> loads;
 };
+
+namespace {
+
+absl::StatusOr<Transfer> Submit(const internal::EngineState& engine,
+                                const internal::TransferRequest& request, Stream stream) {
+  internal::Lane& lane = request.direction == Direction::kLoad ? *engine.loads : *engine.backups;
+  internal::Tenancy* const tenancy = internal::StateOf(engine.host_pool).tenancy;
+  if (tenancy == nullptr) return lane.Submit(engine.topology, request, stream);
+  KVTIER_ASSIGN_OR_RETURN(const auto term, tenancy->Enter());
+  KVTIER_ASSIGN_OR_RETURN(Transfer transfer,
+                          lane.Submit(engine.topology.During(*term), request, stream));
+  if (const auto& state = internal::Access::Impl(transfer)) {
+    state->OnEnd([kept_until_the_end = term](const absl::Status&) {});
+  }
+  return transfer;
+}
+
+}  // namespace
 
 absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_pool,
                                                       const HostPool& host_pool,
@@ -47,15 +66,14 @@ absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_p
 
 absl::StatusOr<Transfer> TransferEngine::Backup(IndexList device, IndexList host, Stream stream,
                                                 IndexUnit unit) const {
-  return impl_->backups->Submit(
-      impl_->topology, {Direction::kBackup, device, host, unit, {0, impl_->topology.layers}},
-      stream);
+  return Submit(*impl_, {Direction::kBackup, device, host, unit, {0, impl_->topology.layers}},
+                stream);
 }
 
 absl::StatusOr<Transfer> TransferEngine::Load(IndexList host, IndexList device, Stream stream,
                                               IndexUnit unit) const {
-  return impl_->loads->Submit(
-      impl_->topology,
+  return Submit(
+      *impl_,
       {Direction::kLoad, device, host, unit, {0, impl_->topology.layers}, /*layer_by_layer=*/true},
       stream);
 }
@@ -63,8 +81,7 @@ absl::StatusOr<Transfer> TransferEngine::Load(IndexList host, IndexList device, 
 absl::StatusOr<Transfer> TransferEngine::LoadLayers(IndexList host, IndexList device,
                                                     LayerRange layers, Stream stream,
                                                     IndexUnit unit) const {
-  return impl_->loads->Submit(impl_->topology, {Direction::kLoad, device, host, unit, layers},
-                              stream);
+  return Submit(*impl_, {Direction::kLoad, device, host, unit, layers}, stream);
 }
 
 TransferStats TransferEngine::stats() const {

@@ -3,19 +3,21 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/page_ids.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
 namespace {
 
 template <typename T>
-absl::Status CopyInRange(const char* name, const T* list, int64_t size, int64_t limit,
-                         std::vector<int32_t>& entries) {
-  const T* bad =
-      std::find_if(list, list + size, [&](T entry) { return entry < 0 || entry >= limit; });
+absl::Status CopyInRange(const char* name, const T* list, int64_t size, int64_t first,
+                         int64_t count, std::vector<int32_t>& entries) {
+  const T* bad = std::find_if(list, list + size,
+                              [&](T entry) { return entry < first || entry >= first + count; });
   if (bad != list + size)
-    return CheckRange(absl::StrCat(name, "[", bad - list, "]"), *bad, 0, limit - 1);
-  entries.assign(list, list + size);
+    return CheckPageId(absl::StrCat(name, "[", bad - list, "]"), *bad, first, count);
+  entries.resize(size);
+  std::transform(list, list + size, entries.begin(), [&](T entry) { return entry - first; });
   return absl::OkStatus();
 }
 
@@ -42,14 +44,20 @@ absl::StatusOr<CheckedList> CheckList(const char* name, const IndexList& list, I
   if (list.size() == 0) return checked;
   if (list.data() == nullptr) return InvalidArgument("the ", name, " list is null");
   if (list.on_device()) {
+    if (pool.first_id != 0) {
+      return InvalidArgument("the ", name,
+                             " list is on the device; a server's pool needs it in host memory");
+    }
     checked.on_device = list;
   } else {
-    const int64_t limit = pool.pages * (slots ? topology.page_size : 1);
+    const int64_t scale = slots ? topology.page_size : 1;
+    const int64_t first = pool.first_id * scale;
+    const int64_t count = pool.pages * scale;
     KVTIER_RETURN_IF_ERROR(list.is_int64()
                                ? CopyInRange(name, static_cast<const int64_t*>(list.data()),
-                                             list.size(), limit, checked.entries)
+                                             list.size(), first, count, checked.entries)
                                : CopyInRange(name, static_cast<const int32_t*>(list.data()),
-                                             list.size(), limit, checked.entries));
+                                             list.size(), first, count, checked.entries));
     if (slots) FoldIntoPages(checked, topology.page_size);
   }
   if (!topology.token_rows && checked.tokens_per_entry != topology.page_size) {
@@ -60,9 +68,9 @@ absl::StatusOr<CheckedList> CheckList(const char* name, const IndexList& list, I
   return checked;
 }
 
-// `scale` turns an entry's position and value back into the caller's.
+// `scale` and `first` turn an entry's position and value back into the caller's.
 absl::Status CheckDistinct(const char* name, const std::vector<int32_t>& entries, int64_t scale,
-                           std::vector<uint64_t>& seen) {
+                           int64_t first, std::vector<uint64_t>& seen) {
   size_t marked = 0;
   for (; marked < entries.size(); ++marked) {
     const uint32_t entry = entries[marked];
@@ -73,7 +81,7 @@ absl::Status CheckDistinct(const char* name, const std::vector<int32_t>& entries
   }
   for (size_t i = 0; i < marked; ++i) seen[static_cast<uint32_t>(entries[i]) / 64] = 0;
   if (marked == entries.size()) return absl::OkStatus();
-  return InvalidArgument(name, "[", marked * scale, "] is ", entries[marked] * scale,
+  return InvalidArgument(name, "[", marked * scale, "] is ", first + entries[marked] * scale,
                          ", a destination that is listed twice");
 }
 
@@ -124,8 +132,10 @@ absl::StatusOr<CheckedLists> Check(const TransferRequest& request, const Topolog
                           CheckList("host", request.host, request.unit, topology.host, topology));
   const bool load = request.direction == Direction::kLoad;
   const CheckedList& destination = load ? lists.device : lists.host;
+  const int64_t first = load ? 0 : topology.host.first_id * (topology.page_size / tokens_per_entry);
   KVTIER_RETURN_IF_ERROR(CheckDistinct(load ? "device" : "host", destination.entries,
-                                       destination.tokens_per_entry / tokens_per_entry, seen));
+                                       destination.tokens_per_entry / tokens_per_entry, first,
+                                       seen));
   return lists;
 }
 

@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "kvtier/host_cache_server.h"
 #include "storage/store_support.h"
 
 namespace kvtier::test {
@@ -27,6 +28,12 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
       store_ = Must(OpenStore(disk + "&direct_io=false"));
     } else if (kind == "memory_on_disk") {
       store_ = Must(StackStores({std::make_shared<MemoryStore>(), Must(OpenStore(disk))}));
+    } else if (kind == "server" || kind == "server_on_disk") {
+      HostCacheServerOptions options = {directory_ / "socket", 160 * kMiB};
+      options.engine_share = 0.1;
+      if (kind == "server_on_disk") options.stores = {"file://" + directory_ / "disk?size=64MiB"};
+      host_cache_ = Must(HostCacheServer::Start(options));
+      store_ = Must(OpenStore("kvtier://" + options.socket));
     } else if (kind == "twemproxy") {
       SKIP_WITHOUT_TWEMPROXY();
       store_ = OpenPatient(twemproxy_.emplace().url());
@@ -41,6 +48,7 @@ class EveryStore : public ::testing::TestWithParam<std::string> {
   TempDirectory directory_;
   std::optional<RedisServer> server_;
   std::optional<Twemproxy> twemproxy_;
+  std::optional<HostCacheServer> host_cache_;
   Store store_;
 };
 
@@ -208,7 +216,8 @@ TEST_P(EveryStore, ThreadsThatShareKeysOnlyEverSeeWholePages) {
 INSTANTIATE_TEST_SUITE_P(, EveryStore,
                          ::testing::Values("memory", "disk", "disk_without_io_uring",
                                            "disk_buffered", "memory_on_disk", "valkey", "cluster",
-                                           "twemproxy", "disk_on_valkey"),
+                                           "twemproxy", "disk_on_valkey", "server",
+                                           "server_on_disk"),
                          [](const auto& info) { return info.param; });
 
 TEST(AnEnginesStore, AFailedWriteAndOneThatThrowsSpareTheRest) {

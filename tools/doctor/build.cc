@@ -45,7 +45,9 @@ Findings CheckBuild() {
           Part("hiredis", KVTIER_HAS_HIREDIS, "there is no Valkey store",
                "libhiredis-dev installed and KVTIER_HIREDIS on"),
           Part("tls", KVTIER_HAS_TLS, "rediss:// is refused",
-               "hiredis, libssl-dev installed and KVTIER_TLS on")};
+               "hiredis, libssl-dev installed and KVTIER_TLS on"),
+          Part("metrics", KVTIER_HAS_METRICS, "kvtier serve has no --metrics",
+               "libcpp-httplib-dev and prometheus-cpp-dev installed")};
 }
 
 }  // namespace kvtier::tools::doctor

@@ -12,7 +12,7 @@ if(NOT kvtier_hiredis_VERSION VERSION_GREATER_EQUAL 1)
   message(FATAL_ERROR "pkg-config must find hiredis 1.0 or later")
 endif()
 
-add_library(kvtier STATIC)
+add_library(kvtier STATIC open_store.cc)
 target_include_directories(kvtier PUBLIC ${root}/include ${root}/src)
 target_link_libraries(kvtier
   PUBLIC absl::flat_hash_map absl::statusor absl::str_format absl::time Threads::Threads)

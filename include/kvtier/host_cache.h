@@ -1,0 +1,171 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "kvtier/page_index.h"
+#include "kvtier/page_key.h"
+#include "kvtier/tier_stats.h"
+#include "kvtier/types.h"
+
+namespace kvtier {
+
+namespace internal {
+class Client;
+class RemoteFetch;
+}  // namespace internal
+
+// A page of a server's pool. Each pool numbers its pages from a random start, so that an id from an
+// earlier pool or server is refused.
+using HostPageId = int64_t;
+inline constexpr HostPageId kNoHostPage = -1;
+
+// A pool that an engine needs. All engines with pages of one size share a pool.
+struct PoolRequest {
+  // All the shards that lie in one page. At most 1 GiB.
+  int64_t page_bytes = 0;
+  // Tokens in a page, which the eviction policy takes from the pool's first engine.
+  int page_size = 16;
+  // The new pools of one call divide their bytes in proportion to this.
+  double weight = 1;
+};
+
+// A server for one engine. The first process of the attachment that needs it starts it, and it ends
+// with the attachment.
+struct PrivateServer {
+  int64_t bytes = 0;
+  // As OpenStore takes them, nearest first.
+  std::vector<std::string> stores{};
+  // The kvtier command: a path, or a name to look for in PATH.
+  std::string program = "kvtier";
+};
+
+// The path of a running server's socket, or a server to start.
+using ServerAddress = std::variant<std::string, PrivateServer>;
+
+struct HostCacheOptions {
+  // Names the engine. Every process that reads or writes its pages connects with the same name
+  // before it is given an id. Empty stands for a new, random one. At most 256 bytes.
+  std::string attachment{};
+  // The longest that a call waits for the server. At most an hour.
+  absl::Duration timeout = absl::Seconds(1);
+  // How many events the server keeps for TakeEvents, up to 2^20. 0 turns them off.
+  int64_t max_events = 0;
+};
+
+// As Reservation. `unplaced` also counts what the attachment's share of the pool had no room for.
+struct HostReservation {
+  std::vector<PageKey> keys;
+  std::vector<HostPageId> pages;
+  std::vector<int64_t> positions;
+  int64_t unplaced = 0;
+  std::vector<PageKey> evicted;
+};
+
+// Pages on their way from the server's stores to its memory. They stay there until the last copy of
+// this is dropped, or for 10 seconds after they have come, unless a reservation needs the room.
+// Thread-safe.
+class HostFetch {
+ public:
+  // Waiting would bring nothing more. Hold tells what has come.
+  bool done() const;
+  // DeadlineExceeded if it is not done in time.
+  absl::Status Await(absl::Duration timeout = absl::InfiniteDuration()) const;
+
+ private:
+  friend struct internal::Access;
+  explicit HostFetch(std::shared_ptr<internal::RemoteFetch> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<internal::RemoteFetch> impl_;
+};
+
+// One pool of the machine's host cache, which `kvtier serve` keeps: a PageIndex that processes
+// share, with its pages in shared memory. It needs no device. HostPool::Attach pins it for one.
+//
+//   pages = cache.Hold(keys);       // read these
+//   fresh = cache.Reserve(keys);    // write fresh.pages, then cache.Publish(fresh.keys)
+//   cache.Touch(keys);
+//   cache.Release(keys.first(pages.size()));
+//
+// Another engine can evict at any moment, so only a hold is a promise. Holds and reservations last
+// until the HostCache that made them ends them, or every process of the attachment has exited or
+// has dropped its HostCaches, pages and pools.
+//
+// A server that is dead or silent is no error. Calls then find and reserve nothing, holds and
+// reservations are ended as usual, and the cache attaches to the next server in the background.
+//
+// Copies share the connection. Thread-safe. A forked child must neither call nor destroy it.
+class HostCache {
+ public:
+  // Of one call.
+  static constexpr int64_t kMaxKeys = int64_t{1} << 20;
+
+  // Unavailable if there is no server, and ResourceExhausted if it has no room for the pool. It
+  // waits for a server that is still starting.
+  static absl::StatusOr<HostCache> Connect(const ServerAddress& server, const PoolRequest& pool,
+                                           const HostCacheOptions& options = {});
+  // A cache for each of `pools`, in one attachment. The engine gets all its pools or none.
+  static absl::StatusOr<std::vector<HostCache>> ConnectAll(const ServerAddress& server,
+                                                           absl::Span<const PoolRequest> pools,
+                                                           const HostCacheOptions& options = {});
+
+  const std::string& socket() const;
+  const std::string& attachment() const;
+  int64_t page_bytes() const;
+  // Whether a server is there and has answered every call.
+  bool connected() const;
+  // Of the whole pool. All zero unless it is connected.
+  PageIndexStats stats() const;
+
+  // As PageIndex's. Hold and Reserve stop where the attachment has its share of the pool. The
+  // server writes what is published to its stores.
+  absl::StatusOr<int64_t> Lookup(absl::Span<const PageKey> keys) const;
+  absl::StatusOr<std::vector<HostPageId>> Hold(absl::Span<const PageKey> keys) const;
+  absl::Status Release(absl::Span<const PageKey> keys) const;
+  absl::StatusOr<HostReservation> Reserve(absl::Span<const PageKey> keys,
+                                          const std::optional<PageKey>& parent = {}) const;
+  // Only after every copy into the pages has ended.
+  absl::Status Publish(absl::Span<const PageKey> keys) const;
+  absl::Status Abandon(absl::Span<const PageKey> keys) const;
+  absl::Status Touch(absl::Span<const PageKey> keys) const;
+
+  // Fetches those of `keys` that follow the ones in memory, as far as the stores have them.
+  absl::StatusOr<HostFetch> StartFetch(absl::Span<const PageKey> keys) const;
+
+  // The same for keys that form no chain, such as windows and snapshots. A miss is false, or
+  // kNoHostPage, and does not hide the keys after it. No key becomes another's child.
+  absl::StatusOr<std::vector<bool>> LookupEach(absl::Span<const PageKey> keys) const;
+  absl::StatusOr<std::vector<HostPageId>> HoldEach(absl::Span<const PageKey> keys) const;
+  absl::StatusOr<HostReservation> ReserveEach(absl::Span<const PageKey> keys) const;
+  absl::StatusOr<HostFetch> StartFetchEach(absl::Span<const PageKey> keys) const;
+
+  // Keeps the leading keys that are published in memory for `time`, at most a day, even if the
+  // engine ends. Returns how many, which the pool's quota for leases may lower. It replaces any
+  // engine's lease of that name in the pool, so no keys end one.
+  absl::StatusOr<int64_t> Lease(const std::string& name, absl::Span<const PageKey> keys,
+                                absl::Duration time) const;
+
+  // kStored for each page that this cache has published or touched, and kRemoved when that page
+  // leaves memory, whoever evicts it. The loss of the server counts as a lost event.
+  CacheEvents TakeEvents() const;
+
+  // The `page_bytes()` bytes of a page that the attachment holds or has reserved. They stay mapped
+  // while the pointer lives, even if the server dies. Unavailable for an id of a pool that is gone.
+  absl::StatusOr<std::shared_ptr<std::byte>> Page(HostPageId id) const;
+
+ private:
+  friend struct internal::Access;
+  explicit HostCache(std::shared_ptr<internal::Client> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<internal::Client> impl_;
+};
+
+}  // namespace kvtier

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/wire/messages.h"
+
+namespace kvtier::internal {
+
+// The calls on one connection, to a server that may be slow. A call that times out leaves the link
+// *behind*: the server may yet serve it, so what it takes is given back when its reply comes, and
+// until then nothing new is asked. Not thread-safe.
+class Link {
+ public:
+  explicit Link(Connection connection) : connection_(std::move(connection)) {}
+
+  bool broken() const { return broken_; }
+  bool behind() const { return awaited_.has_value(); }
+  // Ready when CatchUp can go on, or the server has gone.
+  pollfd wait() const;
+
+  // Empty if it is behind or broken, or becomes so.
+  std::optional<WireReply> Call(const WireRequest& request, absl::Time deadline);
+  // For a request that ends something, and so must reach the server however late.
+  std::optional<WireReply> Deliver(WireRequest request, absl::Time deadline);
+  // The one that came with the last reply.
+  Descriptor TakeDescriptor() { return connection_.TakeDescriptor(); }
+
+  // Does what it can without waiting. Returns how many events were in replies that came too late.
+  int64_t CatchUp();
+
+ private:
+  std::optional<WireReply> Exchange(const WireRequest& request, absl::Time deadline);
+  std::optional<WireReply> Receive(absl::Time deadline);
+  void GiveBack(Verb verb, const WireReply& reply);
+
+  Connection connection_;
+  std::optional<Verb> awaited_;
+  std::deque<WireRequest> backlog_;
+  bool broken_ = false;
+};
+
+}  // namespace kvtier::internal

@@ -1,0 +1,264 @@
+#include "server/client/server_store.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/time/clock.h"
+#include "core/access.h"
+#include "core/status.h"
+#include "server/client/ask.h"
+#include "server/client/client.h"
+#include "server/client/key_locks.h"
+#include "server/client/key_of_text.h"
+#include "server/client/remote_fetch.h"
+#include "storage/built_in_store.h"
+
+namespace kvtier::internal {
+namespace {
+
+using Results = absl::Span<absl::Status>;
+
+// Of one turn with the server, so that a call holds little of the pool at a time.
+constexpr int64_t kBatchBytes = 64 * kMiB;
+constexpr size_t kBatchPages = 4096;
+constexpr absl::Duration kOpeningTime = absl::Seconds(5);
+// For a page that is in use, and so cannot be erased yet.
+constexpr absl::Duration kBetweenErasures = absl::Milliseconds(1);
+constexpr absl::Duration kLongestUse = absl::Seconds(1);
+
+// A cache's keys stay as they are, so that it shares the server's stores with other caches.
+PageKey KeyOf(std::string_view key) {
+  if (key.size() != PageKey::kBytes) return KeyOfText(key);
+  PageKey same;
+  std::memcpy(same.bytes.data(), key.data(), key.size());
+  return same;
+}
+
+// Items of a call whose pages have one size, and whose keys differ.
+struct Batch {
+  int64_t page_bytes;
+  std::vector<size_t> places{};
+  std::vector<PageKey> keys{};
+};
+
+template <typename Item>
+std::vector<Batch> BatchesOf(absl::Span<const Item> items) {
+  std::vector<Batch> batches;
+  absl::flat_hash_set<PageKey> seen;
+  for (size_t i = 0; i < items.size(); ++i) {
+    const int64_t bytes = std::ssize(items[i].page);
+    const PageKey key = KeyOf(items[i].key);
+    if (batches.empty() || batches.back().page_bytes != bytes || seen.contains(key) ||
+        seen.size() == kBatchPages || std::ssize(seen) * bytes >= kBatchBytes) {
+      batches.push_back({bytes});
+      seen.clear();
+    }
+    seen.insert(key);
+    batches.back().places.push_back(i);
+    batches.back().keys.push_back(key);
+  }
+  return batches;
+}
+
+class ServerStore final : public BuiltInStore {
+ public:
+  explicit ServerStore(std::string socket) : socket_(std::move(socket)) {}
+
+  std::string name() const override { return "kvtier://" + socket_; }
+  bool read_only() const override { return false; }
+  // The server's reservations settle who writes a page.
+  std::vector<absl::Status> Claim(absl::Span<const std::string_view> keys, absl::Duration /*lease*/,
+                                  absl::Time deadline) override {
+    return Contains(keys, deadline);
+  }
+  void Unclaim(absl::Span<const std::string_view> /*keys*/, absl::Time /*deadline*/) override {}
+
+ private:
+  void DoContains(absl::Span<const std::string_view> keys, absl::Time deadline,
+                  Results results) override {
+    std::ranges::move(AskAbout(Verb::kFind, KeysOf(keys), deadline), results.begin());
+  }
+
+  void DoErase(absl::Span<const std::string_view> keys, absl::Time deadline,
+               Results results) override {
+    const std::vector<PageKey> own = KeysOf(keys);
+    // Without its turn the call is past its deadline, and does nothing.
+    const std::shared_ptr<void> turn = locks_.Lock(own, deadline);
+    std::ranges::move(EraseOnceUnused(own, deadline), results.begin());
+  }
+
+  void DoGet(absl::Span<const Read> reads, absl::Time deadline, Results results) override {
+    for (const Batch& batch : BatchesOf(reads)) {
+      for (const size_t place : batch.places) results[place] = absl::NotFoundError("");
+      const absl::Status status = GetBatch(batch, reads, deadline, results);
+      for (const size_t place : batch.places) {
+        if (!status.ok() && !results[place].ok()) results[place] = status;
+      }
+    }
+  }
+
+  // The last batch comes first, so that the earlier keys are the newer ones.
+  void DoPut(absl::Span<const Write> writes, absl::Time deadline, Results results) override {
+    const std::vector<Batch> batches = BatchesOf(writes);
+    for (auto batch = batches.rbegin(); batch != batches.rend(); ++batch) {
+      const absl::Status status = PutBatch(*batch, writes, deadline, results);
+      for (const size_t place : batch->places) {
+        if (!status.ok()) results[place] = status;
+      }
+    }
+  }
+
+  static std::vector<PageKey> KeysOf(absl::Span<const std::string_view> texts) {
+    std::vector<PageKey> keys(texts.size());
+    std::ranges::transform(texts, keys.begin(), KeyOf);
+    return keys;
+  }
+
+  absl::Status StatusFor(uint8_t code) const {
+    const absl::Status bare(static_cast<absl::StatusCode>(code), "");
+    if (bare.ok() || absl::IsNotFound(bare)) return bare;
+    return {bare.code(), absl::IsAborted(bare) ? "an engine is using the page"
+                                               : "the server's store failed; see kvtier status"};
+  }
+
+  std::vector<absl::Status> AskAbout(Verb verb, absl::Span<const PageKey> keys,
+                                     absl::Time deadline) const {
+    std::vector<absl::Status> results;
+    for (; !keys.empty(); keys.remove_prefix(std::min<size_t>(keys.size(), HostCache::kMaxKeys))) {
+      const absl::Span<const PageKey> some = keys.subspan(0, HostCache::kMaxKeys);
+      WireRequest request = RequestFor(verb, some);
+      // The rest of the time is for the answer.
+      request.nanoseconds = absl::ToInt64Nanoseconds((deadline - absl::Now()) / 2);
+      const absl::StatusOr<WireReply> reply =
+          absl::Now() < deadline ? Ask(socket_, request, deadline) : TimedOut();
+      for (size_t i = 0; i < some.size(); ++i) {
+        results.push_back(reply.ok() ? StatusFor(reply->codes.at(i)) : reply.status());
+      }
+    }
+    return results;
+  }
+
+  std::vector<absl::Status> EraseOnceUnused(absl::Span<const PageKey> keys,
+                                            absl::Time deadline) const {
+    for (const absl::Time end = std::min(deadline, absl::Now() + kLongestUse);;) {
+      std::vector<absl::Status> results = AskAbout(Verb::kErase, keys, deadline);
+      if (std::ranges::none_of(results, absl::IsAborted) || absl::Now() >= end) return results;
+      absl::SleepFor(kBetweenErasures);
+    }
+  }
+
+  static absl::Status TimedOut() { return absl::DeadlineExceededError("the call's time is over"); }
+
+  absl::Status CheckAnswering(const Client& client, absl::Time deadline) const {
+    if (absl::Now() >= deadline) return TimedOut();
+    if (client.connected()) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat("the server on ", socket_, " has gone or does not answer"));
+  }
+
+  absl::StatusOr<std::shared_ptr<Client>> ClientFor(int64_t page_bytes, absl::Time deadline) {
+    if (absl::Now() >= deadline) return TimedOut();
+    {
+      const MutexLock lock(mutex_);
+      if (const auto known = clients_.find(page_bytes); known != clients_.end()) {
+        return known->second;
+      }
+    }
+    // Connect would wait past the deadline for a server that is silent or starting.
+    KVTIER_RETURN_IF_ERROR(Ask(socket_, RequestFor(Verb::kFind), deadline).status());
+    KVTIER_ASSIGN_OR_RETURN(const HostCache cache, HostCache::Connect(socket_, {page_bytes}));
+    const MutexLock lock(mutex_);
+    return clients_.try_emplace(page_bytes, Access::Impl(cache)).first->second;
+  }
+
+  absl::Status GetBatch(const Batch& batch, absl::Span<const Read> reads, absl::Time deadline,
+                        Results results) {
+    KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client,
+                            ClientFor(batch.page_bytes, deadline));
+    const std::shared_ptr<void> turn = locks_.Lock(batch.keys, deadline);
+    if (!turn) return TimedOut();
+    // A pool that is smaller than the batch takes several turns.
+    for (Batch left = batch; !left.keys.empty();) {
+      KVTIER_ASSIGN_OR_RETURN(const int64_t number,
+                              client->StartFetch(left.keys, /*each=*/true, deadline));
+      const RemoteFetch fetch(client, number, deadline);
+      fetch.Await(deadline);
+      KVTIER_ASSIGN_OR_RETURN(const std::vector<HostPageId> ids,
+                              client->Hold(left.keys, /*each=*/true, deadline));
+      Batch missed = {batch.page_bytes};
+      std::vector<PageKey> held;
+      for (size_t i = 0; i < ids.size(); ++i) {
+        if (ids[i] == kNoHostPage) {
+          missed.places.push_back(left.places[i]);
+          missed.keys.push_back(left.keys[i]);
+          continue;
+        }
+        held.push_back(left.keys[i]);
+        const absl::StatusOr<std::shared_ptr<std::byte>> page = client->Page(ids[i], deadline);
+        if (page.ok()) std::memcpy(reads[left.places[i]].page.data(), page->get(), left.page_bytes);
+        results[left.places[i]] = page.status();
+      }
+      KVTIER_RETURN_IF_ERROR(client->End(Verb::kRelease, held, deadline));
+      if (held.empty()) break;
+      left = std::move(missed);
+    }
+    return CheckAnswering(*client, deadline);
+  }
+
+  absl::Status PutBatch(const Batch& batch, absl::Span<const Write> writes, absl::Time deadline,
+                        Results results) {
+    KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<Client> client,
+                            ClientFor(batch.page_bytes, deadline));
+    const std::shared_ptr<void> turn = locks_.Lock(batch.keys, deadline);
+    if (!turn) return TimedOut();
+    // The server never replaces a page, in memory or in a store.
+    const std::vector<absl::Status> erased = EraseOnceUnused(batch.keys, deadline);
+    Batch wanted = {batch.page_bytes};
+    for (size_t i = 0; i < batch.keys.size(); ++i) {
+      results[batch.places[i]] = erased[i];
+      if (!erased[i].ok()) continue;
+      wanted.places.push_back(batch.places[i]);
+      wanted.keys.push_back(batch.keys[i]);
+    }
+    // A key that another writer has reserved or published since counts as put before its page.
+    KVTIER_ASSIGN_OR_RETURN(const HostReservation fresh,
+                            client->Reserve(wanted.keys, std::nullopt, /*each=*/true, deadline));
+    absl::Status copied;
+    for (size_t i = 0; i < fresh.keys.size() && copied.ok(); ++i) {
+      const absl::StatusOr<std::shared_ptr<std::byte>> page =
+          client->Page(fresh.pages[i], deadline);
+      const Write& write = writes[wanted.places[fresh.positions[i]]];
+      if (page.ok()) std::memcpy(page->get(), write.page.data(), write.page.size());
+      copied = page.status();
+    }
+    KVTIER_RETURN_IF_ERROR(
+        client->End(copied.ok() ? Verb::kPublish : Verb::kAbandon, fresh.keys, deadline));
+    KVTIER_RETURN_IF_ERROR(copied);
+    for (const size_t place : absl::MakeSpan(wanted.places).last(fresh.unplaced)) {
+      results[place] = absl::ResourceExhaustedError("the server's pool is in use");
+    }
+    return CheckAnswering(*client, deadline);
+  }
+
+  const std::string socket_;
+  // A page is absent while it is replaced, which this store's own calls do not see.
+  KeyLocks locks_;
+  Mutex mutex_;
+  // By their pages' bytes.
+  std::map<int64_t, std::shared_ptr<Client>> clients_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<PageStore>> OpenServerStore(const std::string& socket) {
+  KVTIER_ASSIGN_OR_RETURN(const Opening opening,
+                          OpenWith(socket, RequestFor(Verb::kFind), absl::Now() + kOpeningTime));
+  if (!opening.reply.starting) KVTIER_RETURN_IF_ERROR(StatusOf(opening.reply));
+  return std::make_shared<ServerStore>(socket);
+}
+
+}  // namespace kvtier::internal

@@ -1,0 +1,44 @@
+#include "server/service/exit_watch.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+
+#include "absl/time/clock.h"
+
+namespace kvtier::internal {
+namespace {
+
+// Without a pidfd: far longer than the driver takes to stop a dead process's copies.
+constexpr absl::Duration kGrace = absl::Seconds(3);
+
+// False if `stop` rings first.
+bool AwaitReadable(const Descriptor& descriptor, const Bell& stop) {
+  pollfd waits[] = {{descriptor.fd(), POLLIN, 0}, stop.wait()};
+  Poll(waits, absl::InfiniteFuture());
+  return waits[1].revents == 0;
+}
+
+}  // namespace
+
+absl::StatusOr<ExitWatch> ExitWatch::Create(Descriptor process) {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+    return SystemError(errno, "watch another client");
+  }
+  return ExitWatch(std::move(process), Descriptor(ends[0]), Descriptor(ends[1]));
+}
+
+ExitWatch::End ExitWatch::Await(const Bell& stop) const {
+  bool in_good_order = false;
+  for (char word = 0;; in_good_order = true) {
+    if (!AwaitReadable(own_, stop)) return End::kUnknown;
+    if (recv(own_.fd(), &word, 1, MSG_DONTWAIT) != 1) break;
+  }
+  if (in_good_order) return End::kLeft;
+  const bool has_exited =
+      process_.is_open() ? AwaitReadable(process_, stop) : !stop.Await(absl::Now() + kGrace);
+  return has_exited ? End::kDied : End::kUnknown;
+}
+
+}  // namespace kvtier::internal

@@ -1,0 +1,156 @@
+#include "server/wire/connection.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <bit>
+#include <cassert>
+#include <cerrno>
+#include <cstring>
+
+#include "core/status.h"
+#include "kvtier/types.h"
+
+namespace kvtier::internal {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "lengths are sent as they lie");
+
+using Length = uint64_t;
+constexpr size_t kSmallestBuffer = 16 * kKiB;
+constexpr size_t kLargestIdleBuffer = 4 * kMiB;
+
+struct alignas(cmsghdr) OneDescriptor {
+  char bytes[CMSG_SPACE(sizeof(int))] = {};
+};
+
+// A call without a deadline sleeps in the kernel, which saves a poll.
+int FlagsFor(absl::Time deadline) { return deadline == absl::InfiniteFuture() ? 0 : MSG_DONTWAIT; }
+
+}  // namespace
+
+absl::StatusOr<sockaddr_un> SocketAddress(const std::string& path) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  if (path.empty() || path.size() >= sizeof address.sun_path ||
+      path.find('\0') != std::string::npos) {
+    return InvalidArgument("the socket's path has ", path.size(), " bytes; it must have 1 to ",
+                           sizeof address.sun_path - 1, ", and no NUL");
+  }
+  path.copy(address.sun_path, path.size());
+  return address;
+}
+
+absl::StatusOr<Connection> Connection::Dial(const std::string& path, int64_t longest) {
+  KVTIER_ASSIGN_OR_RETURN(const sockaddr_un address, SocketAddress(path));
+  Descriptor own(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (own.is_open() &&
+      connect(own.fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
+    return Connection(std::move(own), longest);
+  }
+  const int error = errno;
+  if (error == EAGAIN) {
+    return absl::DeadlineExceededError(absl::StrCat("the server on ", path, " does not answer"));
+  }
+  return SystemError(error, absl::StrCat("reach a kvtier server on ", path));
+}
+
+absl::Status Connection::Await(short events, absl::Time deadline) const {
+  pollfd wait = {fd(), events, 0};
+  return Poll({&wait, 1}, deadline) ? absl::OkStatus() : absl::DeadlineExceededError("no answer");
+}
+
+absl::Status Connection::Write(Bytes& first, Bytes& second, absl::Time deadline, int descriptor) {
+  while (!first.empty() || !second.empty()) {
+    iovec parts[] = {{const_cast<uint8_t*>(first.data()), first.size()},
+                     {const_cast<uint8_t*>(second.data()), second.size()}};
+    msghdr header = {.msg_iov = parts, .msg_iovlen = 2};
+    OneDescriptor control;
+    if (descriptor >= 0) {
+      header.msg_control = &control;
+      header.msg_controllen = sizeof control;
+      cmsghdr* rights = CMSG_FIRSTHDR(&header);
+      rights->cmsg_len = CMSG_LEN(sizeof(int));
+      rights->cmsg_level = SOL_SOCKET;
+      rights->cmsg_type = SCM_RIGHTS;
+      std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
+    }
+    const ssize_t sent = sendmsg(fd(), &header, MSG_NOSIGNAL | FlagsFor(deadline));
+    if (sent < 0) {
+      if (errno != EAGAIN && errno != EINTR) return SystemError(errno, "send");
+      KVTIER_RETURN_IF_ERROR(Await(POLLOUT, deadline));
+      continue;
+    }
+    descriptor = -1;
+    const size_t of_first = std::min<size_t>(sent, first.size());
+    first.remove_prefix(of_first);
+    second.remove_prefix(sent - of_first);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Connection::Send(Bytes message, absl::Time deadline, int descriptor) {
+  assert(!has_unsent());
+  const Length length = message.size();
+  Bytes prefix(reinterpret_cast<const uint8_t*>(&length), sizeof length);
+  absl::Status status = Write(prefix, message, deadline, descriptor);
+  unsent_.assign(prefix.begin(), prefix.end());
+  unsent_.insert(unsent_.end(), message.begin(), message.end());
+  return status;
+}
+
+absl::Status Connection::ReadMore(size_t wanted, absl::Time deadline) {
+  if (filled_ == buffer_.size()) {
+    buffer_.resize(std::max(kSmallestBuffer, std::min(wanted, 4 * filled_)));
+  }
+  if (deadline != absl::InfiniteFuture()) KVTIER_RETURN_IF_ERROR(Await(POLLIN, deadline));
+  iovec room = {buffer_.data() + filled_, buffer_.size() - filled_};
+  OneDescriptor control;
+  // Without the padding, so that the kernel closes a second descriptor.
+  msghdr header = {.msg_iov = &room,
+                   .msg_iovlen = 1,
+                   .msg_control = &control,
+                   .msg_controllen = CMSG_LEN(sizeof(int))};
+  const ssize_t got = recvmsg(fd(), &header, MSG_CMSG_CLOEXEC | FlagsFor(deadline));
+  if (got == 0) return absl::UnavailableError("the connection was closed");
+  if (got < 0) {
+    return errno == EAGAIN || errno == EINTR ? Await(POLLIN, deadline)
+                                             : SystemError(errno, "receive");
+  }
+  filled_ += got;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&header);
+  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS &&
+      rights->cmsg_len == CMSG_LEN(sizeof(int))) {
+    int descriptor = -1;
+    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
+    received_descriptor_ = Descriptor(descriptor);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Connection::Bytes> Connection::Receive(absl::Time deadline) {
+  if (has_unsent()) {
+    Bytes rest = unsent_;
+    Bytes nothing;
+    absl::Status status = Write(rest, nothing, deadline, -1);
+    unsent_.erase(unsent_.begin(), unsent_.end() - rest.size());
+    KVTIER_RETURN_IF_ERROR(status);
+  }
+  if (delivered_ > 0) {
+    filled_ -= delivered_;
+    std::memmove(buffer_.data(), buffer_.data() + std::exchange(delivered_, 0), filled_);
+    if (filled_ == 0) received_descriptor_ = Descriptor();
+    if (filled_ == 0 && buffer_.size() > kLargestIdleBuffer) buffer_ = std::vector<uint8_t>();
+  }
+  while (filled_ < sizeof(Length)) KVTIER_RETURN_IF_ERROR(ReadMore(sizeof(Length), deadline));
+  Length length = 0;
+  std::memcpy(&length, buffer_.data(), sizeof length);
+  if (length > static_cast<Length>(longest_)) {
+    return InvalidArgument("a message has ", length, " bytes; it may have ", longest_);
+  }
+  const size_t end = sizeof length + length;
+  while (filled_ < end) KVTIER_RETURN_IF_ERROR(ReadMore(end, deadline));
+  delivered_ = end;
+  return Bytes(buffer_.data() + sizeof length, length);
+}
+
+}  // namespace kvtier::internal

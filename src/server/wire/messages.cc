@@ -1,0 +1,242 @@
+#include "server/wire/messages.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include "core/status.h"
+#include "kvtier/geometry.h"
+#include "kvtier/page_store.h"
+
+namespace kvtier::internal {
+namespace {
+
+static_assert(sizeof(PageKey) == PageKey::kBytes && alignof(PageKey) == 1);
+
+constexpr std::array<uint8_t, 8> kGreeting = {
+    'k', 'v', 't', 'i', 'e', 'r', kProtocolVersion % 256, kProtocolVersion / 256};
+constexpr size_t kNameBytes = 6;
+
+constexpr uint8_t kRemoved = 1;
+constexpr uint8_t kHasParent = 2;
+
+template <typename Message>
+absl::Status Pack(Connection& connection, const Message& message, absl::Time deadline,
+                  int descriptor) {
+  flatbuffers::FlatBufferBuilder builder(message.keys.size() +
+                                         3 * sizeof(int32_t) * message.entries.size() + kKiB);
+  builder.Finish(Message::TableType::Pack(builder, &message));
+  return connection.Send({builder.GetBufferPointer(), builder.GetSize()}, deadline, descriptor);
+}
+
+template <typename Message>
+absl::StatusOr<Message> Parse(Connection::Bytes bytes) {
+  using Table = typename Message::TableType;
+  if (!flatbuffers::Verifier(bytes.data(), bytes.size()).VerifyBuffer<Table>()) {
+    return InvalidArgument("a message of ", bytes.size(), " bytes is malformed");
+  }
+  const Table* table = flatbuffers::GetRoot<Table>(bytes.data());
+  if (table->keys() != nullptr && table->keys()->size() % PageKey::kBytes != 0) {
+    return InvalidArgument("a message has part of a key");
+  }
+  // The verifier checks the alignment of a list's length, and not that of its items.
+  const auto is_aligned = [](const auto* list) {
+    return list == nullptr || reinterpret_cast<uintptr_t>(list->Data()) % sizeof(int64_t) == 0;
+  };
+  if constexpr (std::is_same_v<Message, WireRequest>) {
+    if (table->join() != nullptr && table->join()->pools() != nullptr &&
+        table->join()->pools()->size() > 0 && !is_aligned(table->join()->pools())) {
+      return InvalidArgument("a message has a list that is not aligned");
+    }
+  }
+  Message message;
+  table->UnPackTo(&message);
+  return message;
+}
+
+// Between two records whose fields have the same names.
+template <typename From, typename To>
+void CopyPool(const From& from, To& to) {
+  to.page_bytes = from.page_bytes;
+  to.bytes = from.bytes;
+  to.engines = from.engines;
+  to.pages = from.pages;
+  to.free_pages = from.free_pages;
+  to.held_pages = from.held_pages;
+  to.leased_pages = from.leased_pages;
+  to.requested_pages = from.requested_pages;
+  to.memory_hits = from.memory_hits;
+  to.store_hits = from.store_hits;
+  to.evictions = from.evictions;
+  to.stored_pages = from.stored_pages;
+  to.fetched_pages = from.fetched_pages;
+}
+
+template <typename From, typename To>
+void CopyEngine(const From& from, To& to) {
+  to.attachment = from.attachment;
+  to.processes = from.processes;
+  to.held_pages = from.held_pages;
+}
+
+template <typename From, typename To>
+void CopyStore(const From& from, To& to) {
+  to.name = from.name;
+  to.failing = from.failing;
+  to.queued_pages = from.queued_pages;
+  to.unstored_pages = from.unstored_pages;
+  to.errors = from.errors;
+  to.last_error = from.last_error;
+}
+
+template <typename T>
+T& Append(std::vector<std::unique_ptr<T>>& list) {
+  return *list.emplace_back(std::make_unique<T>());
+}
+
+}  // namespace
+
+absl::Status SendGreeting(Connection& connection, absl::Time deadline) {
+  return connection.Send(kGreeting, deadline);
+}
+
+absl::StatusOr<int> ReceiveGreeting(Connection& connection, absl::Time deadline) {
+  KVTIER_ASSIGN_OR_RETURN(const Connection::Bytes bytes, connection.Receive(deadline));
+  if (bytes.size() < kGreeting.size() ||
+      std::memcmp(bytes.data(), kGreeting.data(), kNameBytes) != 0) {
+    return InvalidArgument("the peer does not speak kvtier's protocol");
+  }
+  return bytes[kNameBytes] + 256 * bytes[kNameBytes + 1];
+}
+
+absl::Status Send(Connection& connection, const WireRequest& request, absl::Time deadline,
+                  int descriptor) {
+  return Pack(connection, request, deadline, descriptor);
+}
+
+absl::Status Send(Connection& connection, const WireReply& reply, int descriptor) {
+  return Pack(connection, reply, absl::InfiniteFuture(), descriptor);
+}
+
+absl::StatusOr<WireRequest> ParseRequest(Connection::Bytes bytes) {
+  KVTIER_ASSIGN_OR_RETURN(WireRequest request, Parse<WireRequest>(bytes));
+  KVTIER_RETURN_IF_ERROR(CheckKeyCount(KeysIn(request.keys)));
+  if (!request.parent.empty() && request.parent.size() != PageKey::kBytes) {
+    return InvalidArgument("a message has a parent that is not one key");
+  }
+  return request;
+}
+
+absl::StatusOr<WireReply> ParseReply(Connection::Bytes bytes) { return Parse<WireReply>(bytes); }
+
+WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys) {
+  WireRequest request;
+  request.verb = verb;
+  request.keys = BytesOf(keys);
+  return request;
+}
+
+WireReply ReplyWith(const absl::Status& status) {
+  WireReply reply;
+  reply.code = static_cast<int>(status.code());
+  reply.message = std::string(status.message());
+  return reply;
+}
+
+absl::Status StatusOf(const WireReply& reply) {
+  return {static_cast<absl::StatusCode>(reply.code), reply.message};
+}
+
+absl::Status CheckJoin(const wire::JoinT& join) {
+  KVTIER_RETURN_IF_ERROR(
+      CheckRange("the attachment's length", join.attachment.size(), 1, kMaxNameBytes));
+  KVTIER_RETURN_IF_ERROR(CheckRange("max_events", join.max_events, 0, kMaxEvents));
+  KVTIER_RETURN_IF_ERROR(CheckRange("the number of pools", join.pools.size(), 1, kMaxPools));
+  for (const wire::PoolRequest& pool : join.pools) {
+    KVTIER_RETURN_IF_ERROR(
+        CheckRange("page_bytes", pool.page_bytes(), 1, PageStore::kMaxPageBytes));
+    KVTIER_RETURN_IF_ERROR(CheckRange("page_size", pool.page_size(), 1, KvGeometry::kMaxPageSize));
+    if (!(pool.weight() > 0 && pool.weight() <= 1e18)) {
+      return InvalidArgument("weight is ", pool.weight(), "; it must be above 0 and at most 1e18");
+    }
+  }
+  return CheckRange("pool", join.pool, 0, std::ssize(join.pools) - 1);
+}
+
+absl::Status CheckLease(const std::string& name, absl::Duration time) {
+  if (time < absl::ZeroDuration() || time > absl::Hours(24)) {
+    return InvalidArgument("a lease's time is ", absl::FormatDuration(time),
+                           "; it must be from 0 to 24h");
+  }
+  return CheckRange("the length of a lease's name", name.size(), 1, kMaxNameBytes);
+}
+
+absl::Status CheckKeyCount(absl::Span<const PageKey> keys) {
+  return CheckRange("the number of keys", std::ssize(keys), 0, HostCache::kMaxKeys);
+}
+
+std::vector<uint8_t> BytesOf(absl::Span<const PageKey> keys) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(keys.data());
+  return {bytes, bytes + keys.size() * PageKey::kBytes};
+}
+
+absl::Span<const PageKey> KeysIn(const std::vector<uint8_t>& bytes) {
+  return {reinterpret_cast<const PageKey*>(bytes.data()), bytes.size() / PageKey::kBytes};
+}
+
+void PackEvents(const CacheEvents& events, WireReply& reply) {
+  std::vector<PageKey> keys;
+  for (const CacheEvent& event : events.events) {
+    reply.flags.push_back((event.kind == CacheEvent::Kind::kRemoved ? kRemoved : 0) |
+                          (event.parent ? kHasParent : 0));
+    keys.insert(keys.end(), {event.key, event.parent.value_or(PageKey())});
+  }
+  reply.keys = BytesOf(keys);
+  reply.count = events.lost;
+}
+
+CacheEvents UnpackEvents(const WireReply& reply) {
+  CacheEvents events = {.lost = reply.count};
+  const absl::Span<const PageKey> keys = KeysIn(reply.keys);
+  for (size_t i = 0; i < std::min(reply.flags.size(), keys.size() / 2); ++i) {
+    const bool removed = (reply.flags[i] & kRemoved) != 0;
+    events.events.push_back(
+        {removed ? CacheEvent::Kind::kRemoved : CacheEvent::Kind::kStored, Tier::kHost, keys[2 * i],
+         (reply.flags[i] & kHasParent) != 0 ? std::optional(keys[2 * i + 1]) : std::nullopt});
+  }
+  return events;
+}
+
+void PackStatus(const ServerStatus& status, WireReply& reply) {
+  reply.status = std::make_unique<wire::StatusT>();
+  wire::StatusT& packed = *reply.status;
+  packed.bytes = status.bytes;
+  packed.spare_bytes = status.spare_bytes;
+  for (const ServedPoolStatus& pool : status.pools) {
+    CopyPool(pool, Append(packed.pools));
+    if (const std::optional<HitRatioEstimate>& ratio = pool.hit_ratio) {
+      packed.pools.back()->hit_ratio =
+          std::make_unique<wire::HitRatios>(ratio->with_half, ratio->as_it_is, ratio->with_twice);
+    }
+  }
+  for (const EngineStatus& engine : status.engines) CopyEngine(engine, Append(packed.engines));
+  for (const StoreLevelStats& store : status.stores) CopyStore(store, Append(packed.stores));
+}
+
+ServerStatus UnpackStatus(const WireReply& reply) {
+  if (!reply.status) return {};
+  const wire::StatusT& packed = *reply.status;
+  ServerStatus status = {.bytes = packed.bytes, .spare_bytes = packed.spare_bytes};
+  for (const auto& pool : packed.pools) {
+    CopyPool(*pool, status.pools.emplace_back());
+    if (const auto& ratio = pool->hit_ratio) {
+      status.pools.back().hit_ratio = {ratio->with_half(), ratio->as_it_is(), ratio->with_twice()};
+    }
+  }
+  for (const auto& engine : packed.engines) CopyEngine(*engine, status.engines.emplace_back());
+  for (const auto& store : packed.stores) CopyStore(*store, status.stores.emplace_back());
+  return status;
+}
+
+}  // namespace kvtier::internal

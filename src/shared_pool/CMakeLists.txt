@@ -1,0 +1,1 @@
+target_sources(kvtier PRIVATE attach.cc server_tenancy.cc)
