@@ -89,21 +89,6 @@ nb::object Stats(const PyCache& self) {
                                {"transfers", ToRecord(stats.transfers)}});
 }
 
-nb::object TakeEvents(const PyCache& self) {
-  const CacheEvents feed = self->TakeEvents();
-  nb::list events;
-  for (const CacheEvent& event : feed.events) {
-    nb::object parent = nb::none();
-    if (event.parent) parent = ToBytes(*event.parent);
-    const char* kind = event.kind == CacheEvent::Kind::kStored ? "stored" : "removed";
-    const char* tier = kTiers.begin()[static_cast<int>(event.tier)];
-    events.append(
-        Record("CacheEvent",
-               {{"kind", kind}, {"tier", tier}, {"key", ToBytes(event.key)}, {"parent", parent}}));
-  }
-  return Record("CacheEvents", {{"events", events}, {"lost", feed.lost}});
-}
-
 template <auto kCall>
 auto OnTokens(const PyCache& self, nb::handle token_list, nb::handle scope_object) {
   const auto cache = self.Get();
@@ -369,7 +354,7 @@ void BindCache(nb::module_& module) {
           },
           "timeout"_a = nb::none())
       .def("stats", Stats)
-      .def("take_events", TakeEvents);
+      .def("take_events", [](const PyCache& self) { return ToRecord(self->TakeEvents()); });
 }
 
 }  // namespace kvtier::python

@@ -40,8 +40,12 @@ nb::object Record(const char* type, std::initializer_list<Field> fields) {
   return Call(nb::getattr(records_module, type), nb::tuple(), keywords);
 }
 
+bool IsRecord(nb::handle object, const char* type) {
+  return nb::isinstance(object, nb::getattr(records_module, type));
+}
+
 void ExpectRecord(const std::string& name, nb::handle object, const char* type) {
-  if (nb::isinstance(object, nb::getattr(records_module, type))) return;
+  if (IsRecord(object, type)) return;
   Refuse(name, " is of type ", Py_TYPE(object.ptr())->tp_name, "; it must be a ", type);
 }
 
@@ -77,4 +81,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   python::BindKeys(module);
   python::BindStores(module);
   python::BindCache(module);
+  python::BindHostCache(module);
 }

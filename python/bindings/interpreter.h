@@ -22,6 +22,7 @@ void BindTransfers(nb::module_& module);
 void BindKeys(nb::module_& module);
 void BindStores(nb::module_& module);
 void BindCache(nb::module_& module);
+void BindHostCache(nb::module_& module);
 
 // Runs a function of Python's C API that may take the GIL. An exiting interpreter ends a daemon
 // thread there by unwinding its stack, which C++ frames turn into an abort. It sleeps instead.
@@ -46,6 +47,7 @@ struct Field {
 
 // Makes a record of kvtier._records.
 nb::object Record(const char* type, std::initializer_list<Field> fields);
+bool IsRecord(nb::handle object, const char* type);
 // Refuses the argument `name` unless it is such a record.
 void ExpectRecord(const std::string& name, nb::handle object, const char* type);
 

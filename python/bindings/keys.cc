@@ -31,6 +31,8 @@ bool ReadKey(nb::handle object, PageKey& key) {
   return true;
 }
 
+}  // namespace
+
 std::vector<PageKey> ReadKeys(nb::handle keys) {
   const nb::list items = ReadItems("keys", keys);
   std::vector<PageKey> result(items.size());
@@ -49,20 +51,34 @@ nb::list KeyList(const std::vector<PageKey>& keys) {
   return list;
 }
 
-nb::object Reserve(const PageIndex& self, nb::handle keys, nb::handle parent) {
-  std::optional<PageKey> parent_key;
-  if (!parent.is_none() && !ReadKey(parent, parent_key.emplace())) {
+std::optional<PageKey> ReadParent(nb::handle parent) {
+  std::optional<PageKey> key;
+  if (!parent.is_none() && !ReadKey(parent, key.emplace())) {
     Refuse("parent is ", nb::repr(parent).c_str(), "; it must be 32 bytes");
   }
-  const Reservation fresh = Check(self.Reserve(ReadKeys(keys), parent_key));
-  return Record("Reservation", {{"keys", KeyList(fresh.keys)},
-                                {"pages", ToList(fresh.pages)},
-                                {"positions", ToList(fresh.positions)},
-                                {"unplaced", fresh.unplaced},
-                                {"evicted", KeyList(fresh.evicted)}});
+  return key;
 }
 
-}  // namespace
+nb::object ToRecord(const PageIndexStats& stats) {
+  return Record("PageIndexStats", {{"pages", stats.pages},
+                                   {"free_pages", stats.free_pages},
+                                   {"evictable_pages", stats.evictable_pages},
+                                   {"evictions", stats.evictions}});
+}
+
+nb::object ToRecord(const CacheEvents& feed) {
+  nb::list events;
+  for (const CacheEvent& event : feed.events) {
+    nb::object parent = nb::none();
+    if (event.parent) parent = ToBytes(*event.parent);
+    const char* kind = event.kind == CacheEvent::Kind::kStored ? "stored" : "removed";
+    const char* tier = event.tier == Tier::kDevice ? "device" : "host";
+    events.append(
+        Record("CacheEvent",
+               {{"kind", kind}, {"tier", tier}, {"key", ToBytes(event.key)}, {"parent", parent}}));
+  }
+  return Record("CacheEvents", {{"events", events}, {"lost", feed.lost}});
+}
 
 ModelIdentity ReadIdentity(nb::handle identity) {
   if (identity.is_none()) return {};
@@ -129,20 +145,20 @@ void BindKeys(nb::module_& module) {
           "hold",
           [](const PageIndex& self, nb::handle keys) { return ToList(self.Hold(ReadKeys(keys))); },
           "keys"_a)
-      .def("reserve", Reserve, "keys"_a, nb::kw_only(), "parent"_a = nb::none())
+      .def(
+          "reserve",
+          [](const PageIndex& self, nb::handle keys, nb::handle parent) {
+            const std::optional<PageKey> parent_key = ReadParent(parent);
+            return ReservationRecord(Check(self.Reserve(ReadKeys(keys), parent_key)));
+          },
+          "keys"_a, nb::kw_only(), "parent"_a = nb::none())
       .def(
           "touch", [](const PageIndex& self, nb::handle keys) { self.Touch(ReadKeys(keys)); },
           "keys"_a)
       .def(
           "evict", [](const PageIndex& self, int64_t count) { return KeyList(self.Evict(count)); },
           "count"_a)
-      .def("stats", [](const PageIndex& self) {
-        const PageIndexStats stats = self.stats();
-        return Record("PageIndexStats", {{"pages", stats.pages},
-                                         {"free_pages", stats.free_pages},
-                                         {"evictable_pages", stats.evictable_pages},
-                                         {"evictions", stats.evictions}});
-      });
+      .def("stats", [](const PageIndex& self) { return ToRecord(self.stats()); });
   for (const auto& call : {std::pair("release", &PageIndex::Release),
                            {"publish", &PageIndex::Publish},
                            {"abandon", &PageIndex::Abandon}}) {

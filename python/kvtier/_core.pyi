@@ -27,6 +27,8 @@ from kvtier._records import (
     ModelIdentity,
     PageIndexStats,
     PlaneSpec,
+    PoolRequest,
+    PrivateServer,
     RequestScope,
     Reservation,
     TransferStats,
@@ -45,6 +47,7 @@ _Stream: TypeAlias = Stream | _CudaStream | int | None
 _Device: TypeAlias = str | torch.device
 _DType: TypeAlias = str | torch.dtype
 _HostLayout: TypeAlias = Literal["page_major", "layer_first", "page_first", "page_first_direct"]
+_Server: TypeAlias = str | bytes | os.PathLike[str] | PrivateServer
 _Path: TypeAlias = Literal["auto", "direct", "staged", "mapped"]
 _Unit: TypeAlias = Literal["pages", "slots"]
 _Eviction: TypeAlias = Literal["learned", "lru"]
@@ -318,6 +321,89 @@ class PageIndex:
     def evict(self, count: int) -> list[bytes]:
         """Frees up to `count` pages, and returns their keys."""
     def stats(self) -> PageIndexStats: ...
+
+class HostFetch(Closable):
+    """Pages on their way from a server's stores to its memory. Closing it stops it."""
+    @property
+    def done(self) -> bool:
+        """Waiting would bring nothing more. `HostCache.hold` tells what has come."""
+    def wait(self, timeout: _Time | None = None) -> None:
+        """Blocks until it is done, or raises DeadlineExceededError."""
+
+class HostCache(Closable):
+    """One pool of the machine's host cache: a PageIndex and its pages, which processes share.
+
+    Only a hold is a promise. Holds and reservations last until this object ends them, or every
+    process of the attachment has exited or dropped its caches, pages and pools. While the server is
+    dead or silent, calls find and reserve nothing, and the cache attaches to the next by itself.
+    """
+    @staticmethod
+    def connect(
+        socket: _Server,
+        *,
+        page_bytes: _Size,
+        page_size: int = 16,
+        attachment: str | None = None,
+        timeout: _Time = 1.0,
+        max_events: int = 0,
+    ) -> HostCache:
+        """Joins the pool with such pages. All processes of an engine give the same `attachment`."""
+    @staticmethod
+    def connect_all(
+        socket: _Server,
+        pools: Iterable[PoolRequest],
+        *,
+        attachment: str | None = None,
+        timeout: _Time = 1.0,
+        max_events: int = 0,
+    ) -> list[HostCache]:
+        """A cache for each of `pools`, in one attachment: all, or ResourceExhaustedError."""
+    @property
+    def socket(self) -> str: ...
+    @property
+    def attachment(self) -> str: ...
+    @property
+    def page_bytes(self) -> int: ...
+    @property
+    def connected(self) -> bool:
+        """Whether a server is there and has answered every call."""
+    def stats(self) -> PageIndexStats:
+        """Of the whole pool. All zero unless it is connected."""
+    def lookup(self, keys: Iterable[bytes]) -> int:
+        """How many of `keys`, from the first, are published."""
+    def hold(self, keys: Iterable[bytes]) -> list[int]:
+        """Holds those keys, within the attachment's share, and returns their pages."""
+    def release(self, keys: Iterable[bytes]) -> None:
+        """Undoes one hold of each key."""
+    def reserve(self, keys: Iterable[bytes], *, parent: bytes | None = None) -> Reservation:
+        """Finds pages for the keys that nobody has or is writing. Publish or abandon each."""
+    def publish(self, keys: Iterable[bytes]) -> None:
+        """Makes reserved keys hits, once every copy into their pages has ended."""
+    def abandon(self, keys: Iterable[bytes]) -> None:
+        """Frees the pages of reserved keys."""
+    def touch(self, keys: Iterable[bytes]) -> None:
+        """Tells the policy that one request used `keys`."""
+    def start_fetch(self, keys: Iterable[bytes]) -> HostFetch:
+        """Fetches the keys that follow those in memory, as far as the stores have them."""
+    def lookup_each(self, keys: Iterable[bytes]) -> list[bool]:
+        """For keys that form no chain: whether each is published."""
+    def hold_each(self, keys: Iterable[bytes]) -> list[int | None]:
+        """The page of each key that it has held, and None for the others."""
+    def reserve_each(self, keys: Iterable[bytes]) -> Reservation:
+        """As `reserve`, but no key becomes another's child."""
+    def start_fetch_each(self, keys: Iterable[bytes]) -> HostFetch:
+        """Fetches each key that memory lacks and a store has."""
+    def lease(self, name: _Text, keys: Iterable[bytes], time: _Time) -> int:
+        """Keeps the leading hits in memory for that time, and returns how many.
+
+        It replaces the pool's lease of that name, so no keys end one.
+        """
+    def take_events(self) -> CacheEvents:
+        """Pages that this cache published or touched, and their removal. Needs `max_events`."""
+    def page(self, id: int) -> memoryview:
+        """The writable bytes of a held or reserved page. The view keeps the pool mapped."""
+    def host_pool(self, device_pool: DevicePool, *, offset: _Size = 0) -> HostPool:
+        """Blocks to pin the pool, for a TransferEngine, with the shard at `offset` in each page."""
 
 class PageStore(Closable):
     """Pages of bytes under keys of up to 64 bytes. A miss is False, and other failures raise.

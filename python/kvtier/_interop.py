@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import sys
 from typing import Any
 
@@ -23,6 +24,21 @@ def error(code: str, message: bytes) -> _errors.Error:
     exception = _ERRORS.get(code, _errors.Error)(message.decode(errors="replace"))
     exception.code = code
     return exception
+
+
+def socket_path(socket: Any) -> bytes:
+    if isinstance(socket, str | bytes | os.PathLike):
+        return os.fsencode(socket)
+    raise _errors.InvalidArgumentError(
+        f"socket is of type {type(socket).__name__}; it must be a path or a PrivateServer"
+    )
+
+
+def command() -> bytes:
+    # That module needs the extension, which imports this one.
+    from kvtier._command import EXECUTABLE
+
+    return os.fsencode(EXECUTABLE)
 
 
 def torch_exchange_api(kind: type) -> object:

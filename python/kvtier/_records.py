@@ -51,6 +51,24 @@ class RequestScope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolRequest:
+    """A pool that an engine needs. New pools divide their bytes in proportion to `weight`."""
+
+    page_bytes: int | str
+    page_size: int = 16
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateServer:
+    """A server that the first process of an attachment starts, and that ends with the last."""
+
+    size: int | str
+    stores: Sequence[str] = field(default=(), repr=False)
+    """URLs, nearest first."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reservation:
     """The keys to write, with the page of each and its position in the list that was given."""
 
@@ -58,7 +76,7 @@ class Reservation:
     pages: list[int]
     positions: list[int]
     unplaced: int
-    """How many keys at the end were left out because every page was held."""
+    """How many keys at the end were left out because no more pages could be had."""
     evicted: list[bytes]
 
 
