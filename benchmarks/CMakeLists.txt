@@ -23,3 +23,9 @@ set_source_files_properties(storage_cases.cc tier_cases.cc ../tests/storage/redi
   ../tests/storage/tcp_proxy.cc
   PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests)
 target_sources(kvtier-bench PRIVATE cache_cases.cc)
+# These run the kvtier command, which they find beside kvtier-bench.
+set(server_sources shared_cases.cc server_cases.cc ../tests/server/child_process.cc)
+target_sources(kvtier-bench PRIVATE ${server_sources})
+set_source_files_properties(${server_sources}
+  PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests)
+add_dependencies(kvtier-bench kvtier-command)

@@ -138,12 +138,13 @@ double TransferRig::PlainCopySeconds(Direction direction, int64_t bytes) const {
   });
 }
 
-void TransferRig::ForEachRow(const PagePairs& pairs, const RowVisitor& visit) const {
+void TransferRig::ForEachRow(const HostPool& host_pool, const PagePairs& pairs,
+                             const RowVisitor& visit) const {
   InParallel(std::ssize(pairs.host), [&](int64_t i) {
-    for (size_t plane = 0; plane < host_pool_.planes().size(); ++plane) {
+    for (size_t plane = 0; plane < host_pool.planes().size(); ++plane) {
       const PlaneView& view = device_pool_.planes()[plane];
       for (int token = 0; token < page_size(); ++token) {
-        visit(host_pool_.planes()[plane].At(pairs.host[i], token),
+        visit(host_pool.planes()[plane].At(pairs.host[i], token),
               view.At(pairs.device[i], token) - device_pool_.planes().front().base,
               view.token_stride);
       }
@@ -151,14 +152,18 @@ void TransferRig::ForEachRow(const PagePairs& pairs, const RowVisitor& visit) co
   });
 }
 
-void TransferRig::Checked(Direction direction, const PagePairs& pairs,
+void TransferRig::Checked(const HostPool& host_pool, Direction direction, const PagePairs& pairs,
                           const std::function<void()>& measure) {
   const bool load = direction == Direction::kLoad;
   std::byte* on_device = device_pool_.planes().front().base;
   Must(device().Copy(on_device, image_.data() + (load ? kImageShift : 0), device_span_, stream_));
-  ForEachRow(pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
+  ForEachRow(host_pool, pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
     std::memcpy(row, image_.data() + offset + (load ? 0 : kImageShift), bytes);
   });
+  if (&host_pool != &host_pool_) {
+    ForEachRow(host_pool_, pairs,
+               [](std::byte* row, int64_t, int64_t bytes) { std::memset(row, 0, bytes); });
+  }
   Must(device().Synchronize());
 
   measure();
@@ -167,7 +172,7 @@ void TransferRig::Checked(Direction direction, const PagePairs& pairs,
   Must(device().Copy(read_back_.data(), on_device, device_span_, stream_));
   Must(device().Synchronize());
   std::atomic<bool> wrong = false;
-  ForEachRow(pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
+  ForEachRow(host_pool, pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
     const std::byte* arrived = load ? read_back_.data() + offset : row;
     if (std::memcmp(arrived, image_.data() + offset, bytes) != 0) wrong = true;
   });

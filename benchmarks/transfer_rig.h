@@ -54,11 +54,16 @@ class TransferRig {
 
   // Puts random bytes in the source and others in the destination, runs `measure`, and fails the
   // case unless the destination then holds the source's bytes.
-  void Checked(Direction direction, const PagePairs& pairs, const std::function<void()>& measure);
+  void Checked(Direction direction, const PagePairs& pairs, const std::function<void()>& measure) {
+    Checked(host_pool_, direction, pairs, measure);
+  }
+  // The same for another pool of as many pages. What the rig's own holds never passes for right.
+  void Checked(const HostPool& host_pool, Direction direction, const PagePairs& pairs,
+               const std::function<void()>& measure);
 
  private:
   using RowVisitor = std::function<void(std::byte* host_row, int64_t device_offset, int64_t bytes)>;
-  void ForEachRow(const PagePairs& pairs, const RowVisitor& visit) const;
+  void ForEachRow(const HostPool& host_pool, const PagePairs& pairs, const RowVisitor& visit) const;
 
   DevicePool device_pool_;
   HostPool host_pool_;
