@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <map>
 
 #include "server/service/dialogue.h"
@@ -56,15 +57,17 @@ class MostKeys final : public PageStore {
 };
 
 // A fuzzer would rarely find a well-formed request about pages that the server has.
-WireRequest PlausibleRequest(Input& input, Verb verb, const std::vector<int32_t>& given) {
+std::vector<uint8_t> PlausibleRequest(Input& input, Verb verb, const std::vector<int32_t>& given) {
   std::vector<PageKey> keys(input.Below(10));
   int number = input.Below(kKeys);
   for (PageKey& key : keys) {
     key.bytes[0] = number = input.Below(4) == 0 ? input.Below(kKeys) : (number + 1) % kKeys;
   }
-  WireRequest request = RequestFor(verb, keys);
-  if (input.Below(3) == 0)
-    request.parent = BytesOf({PageKey{{static_cast<uint8_t>(input.Below(kKeys))}}});
+  WireRequest request = RequestFor(verb);
+  if (input.Below(3) == 0) {
+    request.parent.resize(PageKey::kBytes);
+    request.parent[0] = input.Below(kKeys);
+  }
   request.each = input.Below(4) == 0;
   request.entries = given;
   if (input.Below(3) == 0) request.entries.assign(input.Below(4), input.Below(32) - 2);
@@ -76,13 +79,15 @@ WireRequest PlausibleRequest(Input& input, Verb verb, const std::vector<int32_t>
   request.join->pools.emplace_back(input.Below(8) == 0 ? input.Below(256) * 64 : kPageBytes, 16, 1);
   request.join->max_events = input.Below(8);
   request.join->again = input.Below(2) == 0;
-  return request;
-}
 
-std::vector<uint8_t> Serialized(const WireRequest& request) {
   flatbuffers::FlatBufferBuilder builder;
   builder.Finish(wire::Request::Pack(builder, &request));
-  return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
+  const uint64_t length = builder.GetSize();
+  std::vector<uint8_t> message(sizeof length);
+  std::memcpy(message.data(), &length, sizeof length);
+  message.insert(message.end(), builder.GetBufferPointer(), builder.GetBufferPointer() + length);
+  for (const PageKey& key : keys) message.insert(message.end(), key.bytes.begin(), key.bytes.end());
+  return message;
 }
 
 class Client {
@@ -100,7 +105,7 @@ class Client {
                           ? static_cast<Verb>(input.Below(static_cast<int>(Verb::MAX) + 2))
                           : Verb::kJoin;
     std::vector<int32_t>& given = verb == Verb::kHold || verb == Verb::kRelease ? held_ : reserved_;
-    std::vector<uint8_t> message = Serialized(PlausibleRequest(input, verb, given));
+    std::vector<uint8_t> message = PlausibleRequest(input, verb, given);
     if (style == 1) message = input.Take(input.Below(256));
     if (style == 2) message.resize(input.Below(256));
     for (int flips = style == 3 ? 1 + input.Below(3) : 0; flips > 0; --flips) {

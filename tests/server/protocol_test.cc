@@ -93,13 +93,13 @@ TEST_F(Protocol, CutOversizedAndRandomMessagesHarmOnlyTheirSender) {
 
   Raw random = Must(Join("random"));
   for (int size = 0; size < 200; ++size) {
-    ASSERT_OK(random.connection.Send(RandomBytes(size, size), Ample()));
+    ASSERT_OK(random.connection.Send({RandomBytes(size, size)}, Ample()));
     EXPECT_TRUE(IsInvalid(
         internal::StatusOf(Must(internal::ParseReply(Must(random.connection.Receive(Ample()))))),
         {"malformed"}));
   }
   Connection stranger = Must(Connection::Dial(socket_, kMiB));
-  ASSERT_OK(stranger.Send(RandomBytes(8, 1), Ample()));
+  ASSERT_OK(stranger.Send({RandomBytes(8, 1)}, Ample()));
   EXPECT_TRUE(Fails(stranger.Receive(Ample()), Code::kUnavailable));
   EXPECT_EQ(Read(cache, Topic(1, 16)), 16);
 }
@@ -108,7 +108,7 @@ TEST_F(Protocol, AnotherVersionIsToldThisOneAndNamesBoth) {
   for (const uint8_t version : {0, 2}) {
     const Bytes greeting = {'k', 'v', 't', 'i', 'e', 'r', version, 0};
     Connection client = Must(Connection::Dial(socket_, kMiB));
-    ASSERT_OK(client.Send(greeting, Ample()));
+    ASSERT_OK(client.Send({greeting}, Ample()));
     EXPECT_EQ(Must(internal::ReceiveGreeting(client, Ample())), 1);
     EXPECT_TRUE(Fails(client.Receive(Ample()), Code::kUnavailable));
 
@@ -118,7 +118,7 @@ TEST_F(Protocol, AnotherVersionIsToldThisOneAndNamesBoth) {
       internal::Poll({&wait, 1}, Ample());
       Connection server(Descriptor(accept(listener->fd(), nullptr, nullptr)), kMiB);
       Must(server.Receive(Ample()));
-      Must(server.Send(greeting, Ample()));
+      Must(server.Send({greeting}, Ample()));
     });
     EXPECT_TRUE(Fails(HostCache::Connect(directory_ / "other", {1}), Code::kFailedPrecondition,
                       {absl::StrCat("speaks version ", version), "this client version 1"}));

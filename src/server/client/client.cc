@@ -112,15 +112,14 @@ absl::StatusOr<HostReservation> Client::Reserve(absl::Span<const PageKey> keys,
   // A key that is reserved twice could be published by the job whose page is gone.
   const absl::Span<const PageKey> fresh = keys.first(reservations_.CountFresh(keys));
   WireRequest request = RequestFor(Verb::kReserve, fresh, each);
-  if (parent) request.parent = BytesOf({*parent});
+  if (parent) request.parent.assign(parent->bytes.begin(), parent->bytes.end());
   std::optional<WireReply> reply = fresh.empty() ? std::nullopt : channel_.Call(request, deadline);
   if (!reply) return HostReservation{.unplaced = std::ssize(keys)};
   KVTIER_RETURN_IF_ERROR(StatusOf(*reply));
-  const absl::Span<const PageKey> evicted = KeysIn(reply->keys);
   HostReservation result = {.pages = IdsOf(reply->pages),
                             .positions = {reply->positions.begin(), reply->positions.end()},
                             .unplaced = reply->count + std::ssize(keys) - std::ssize(fresh),
-                            .evicted = {evicted.begin(), evicted.end()}};
+                            .evicted = std::move(reply->keys)};
   result.keys.reserve(result.positions.size());
   for (const int64_t position : result.positions) result.keys.push_back(keys.at(position));
   reservations_.Add(result.keys, std::move(reply->entries));

@@ -25,7 +25,7 @@ std::string RandomName() {
 
 absl::StatusOr<WireReply> CallWith(Client& client, WireRequest request, Keys keys) {
   KVTIER_RETURN_IF_ERROR(internal::CheckKeyCount(keys));
-  request.keys = internal::BytesOf(keys);
+  request.keys = keys;
   return client.Call(request, client.deadline());
 }
 

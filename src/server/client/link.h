@@ -23,7 +23,7 @@ class Link {
 
   // Empty if it is behind or broken, or becomes so.
   std::optional<WireReply> Call(const WireRequest& request, absl::Time deadline);
-  // For a request that ends something, and so must reach the server however late.
+  // For a request that ends something, and so must reach the server however late. It has no keys.
   std::optional<WireReply> Deliver(WireRequest request, absl::Time deadline);
   // The one that came with the last reply.
   Descriptor TakeDescriptor() { return connection_.TakeDescriptor(); }

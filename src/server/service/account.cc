@@ -81,7 +81,8 @@ int64_t Account::ReserveRun(absl::Span<const PageKey> keys, const std::optional<
       tier_, {.keys = keys, .parent = parent},
       [&](int64_t pages) { spares_.GiveWay(pages, SpareChains::Kind::kPrefetch); },
       [&](absl::Span<const EntryId> victims) {
-        const std::vector<PageKey> evicted = tier_.PublishedKeysOf(victims);
+        std::vector<PageKey> evicted = tier_.PublishedKeysOf(victims);
+        if (result.evicted.empty()) evicted.swap(result.evicted);
         result.evicted.insert(result.evicted.end(), evicted.begin(), evicted.end());
       });
   for (const EntryId id : claim.entries()) {

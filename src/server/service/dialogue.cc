@@ -25,7 +25,7 @@ absl::Time DeadlineOf(const WireRequest& request) {
 }
 
 std::vector<uint8_t> Find(const PoolSet& pools, const WireRequest& request) {
-  const absl::Span<const PageKey> keys = KeysIn(request.keys);
+  const absl::Span<const PageKey> keys = request.keys;
   std::vector<uint8_t> codes(keys.size(), CodeOf(absl::NotFoundError("")));
   std::vector<std::string_view> views(keys.size());
   std::ranges::transform(keys, views.begin(), ViewOf);
@@ -42,7 +42,7 @@ std::vector<uint8_t> Find(const PoolSet& pools, const WireRequest& request) {
 
 // Memory comes first, so that nothing is left to be stored after the store has been cleaned.
 std::vector<uint8_t> Erase(const PoolSet& pools, const WireRequest& request) {
-  const absl::Span<const PageKey> keys = KeysIn(request.keys);
+  const absl::Span<const PageKey> keys = request.keys;
   std::vector<uint8_t> codes(keys.size());
   for (const std::shared_ptr<ServedPool>& pool : pools.pools()) {
     const std::vector<uint8_t> stays = pool->Erase(keys);
@@ -110,7 +110,7 @@ absl::Status Dialogue::Join(const WireRequest& request, Descriptor process, Answ
 absl::Status Dialogue::ServePool(const WireRequest& request, Answer& answer) {
   ServedPool& pool = *member_->pool;
   WireReply& reply = answer.reply;
-  KeyList list = {KeysIn(request.keys), request.each};
+  KeyList list = {request.keys, request.each};
   if (!request.parent.empty()) list.parent = KeysIn(request.parent).front();
   switch (request.verb) {
     case Verb::kMap:
@@ -137,7 +137,7 @@ absl::Status Dialogue::ServePool(const WireRequest& request, Answer& answer) {
       reply.pages = std::move(reserved.pages);
       reply.positions = std::move(reserved.positions);
       reply.count = reserved.unplaced;
-      reply.keys = BytesOf(reserved.evicted);
+      reply.keys = std::move(reserved.evicted);
       break;
     }
     case Verb::kPublish:

@@ -27,6 +27,27 @@ struct alignas(cmsghdr) OneDescriptor {
 // A call without a deadline sleeps in the kernel, which saves a poll.
 int FlagsFor(absl::Time deadline) { return deadline == absl::InfiniteFuture() ? 0 : MSG_DONTWAIT; }
 
+iovec PartOf(Connection::Bytes bytes) { return {const_cast<uint8_t*>(bytes.data()), bytes.size()}; }
+
+Connection::Bytes BytesOf(const iovec& part) {
+  return {static_cast<const uint8_t*>(part.iov_base), part.iov_len};
+}
+
+ssize_t SendSome(int socket, absl::Span<iovec> parts, int descriptor, int flags) {
+  msghdr header = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+  OneDescriptor control;
+  if (descriptor >= 0) {
+    header.msg_control = &control;
+    header.msg_controllen = sizeof control;
+    cmsghdr* rights = CMSG_FIRSTHDR(&header);
+    rights->cmsg_len = CMSG_LEN(sizeof(int));
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
+  }
+  return sendmsg(socket, &header, MSG_NOSIGNAL | flags);
+}
+
 }  // namespace
 
 absl::StatusOr<sockaddr_un> SocketAddress(const std::string& path) {
@@ -59,43 +80,36 @@ absl::Status Connection::Await(short events, absl::Time deadline) const {
   return Poll({&wait, 1}, deadline) ? absl::OkStatus() : absl::DeadlineExceededError("no answer");
 }
 
-absl::Status Connection::Write(Bytes& first, Bytes& second, absl::Time deadline, int descriptor) {
-  while (!first.empty() || !second.empty()) {
-    iovec parts[] = {{const_cast<uint8_t*>(first.data()), first.size()},
-                     {const_cast<uint8_t*>(second.data()), second.size()}};
-    msghdr header = {.msg_iov = parts, .msg_iovlen = 2};
-    OneDescriptor control;
-    if (descriptor >= 0) {
-      header.msg_control = &control;
-      header.msg_controllen = sizeof control;
-      cmsghdr* rights = CMSG_FIRSTHDR(&header);
-      rights->cmsg_len = CMSG_LEN(sizeof(int));
-      rights->cmsg_level = SOL_SOCKET;
-      rights->cmsg_type = SCM_RIGHTS;
-      std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
-    }
-    const ssize_t sent = sendmsg(fd(), &header, MSG_NOSIGNAL | FlagsFor(deadline));
+absl::Status Connection::Write(Parts parts, absl::Time deadline, int descriptor) {
+  absl::Status status;
+  while (!parts.empty() && status.ok()) {
+    ssize_t sent = SendSome(fd(), absl::MakeSpan(parts), descriptor, FlagsFor(deadline));
     if (sent < 0) {
-      if (errno != EAGAIN && errno != EINTR) return SystemError(errno, "send");
-      KVTIER_RETURN_IF_ERROR(Await(POLLOUT, deadline));
+      status =
+          errno == EAGAIN || errno == EINTR ? Await(POLLOUT, deadline) : SystemError(errno, "send");
       continue;
     }
     descriptor = -1;
-    const size_t of_first = std::min<size_t>(sent, first.size());
-    first.remove_prefix(of_first);
-    second.remove_prefix(sent - of_first);
+    for (; !parts.empty() && std::cmp_greater_equal(sent, parts.front().iov_len);
+         parts.erase(parts.begin())) {
+      sent -= parts.front().iov_len;
+    }
+    if (!parts.empty()) parts.front() = PartOf(BytesOf(parts.front()).subspan(sent));
   }
-  return absl::OkStatus();
+  std::vector<uint8_t> rest;
+  for (const iovec& part : parts)
+    rest.insert(rest.end(), BytesOf(part).begin(), BytesOf(part).end());
+  unsent_ = std::move(rest);
+  return status;
 }
 
-absl::Status Connection::Send(Bytes message, absl::Time deadline, int descriptor) {
+absl::Status Connection::Send(std::initializer_list<Bytes> parts, absl::Time deadline,
+                              int descriptor) {
   assert(!has_unsent());
-  const Length length = message.size();
-  Bytes prefix(reinterpret_cast<const uint8_t*>(&length), sizeof length);
-  absl::Status status = Write(prefix, message, deadline, descriptor);
-  unsent_.assign(prefix.begin(), prefix.end());
-  unsent_.insert(unsent_.end(), message.begin(), message.end());
-  return status;
+  Length length = 0;
+  Parts all = {{&length, sizeof length}};
+  for (const Bytes part : parts) length += all.emplace_back(PartOf(part)).iov_len;
+  return Write(std::move(all), deadline, descriptor);
 }
 
 absl::Status Connection::ReadMore(size_t wanted, absl::Time deadline) {
@@ -128,13 +142,7 @@ absl::Status Connection::ReadMore(size_t wanted, absl::Time deadline) {
 }
 
 absl::StatusOr<Connection::Bytes> Connection::Receive(absl::Time deadline) {
-  if (has_unsent()) {
-    Bytes rest = unsent_;
-    Bytes nothing;
-    absl::Status status = Write(rest, nothing, deadline, -1);
-    unsent_.erase(unsent_.begin(), unsent_.end() - rest.size());
-    KVTIER_RETURN_IF_ERROR(status);
-  }
+  if (has_unsent()) KVTIER_RETURN_IF_ERROR(Write({PartOf(unsent_)}, deadline, -1));
   if (delivered_ > 0) {
     filled_ -= delivered_;
     std::memmove(buffer_.data(), buffer_.data() + std::exchange(delivered_, 0), filled_);

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <sys/uio.h>
 #include <sys/un.h>
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
@@ -30,16 +33,19 @@ class Connection {
   int fd() const { return socket_.fd(); }
   bool has_unsent() const { return !unsent_.empty(); }
 
-  // Nothing may be unsent. What does not go out in time is kept, and Receive sends it first.
-  absl::Status Send(Bytes message, absl::Time deadline, int descriptor = -1);
+  // Sends `parts` as one message. Nothing may be unsent. What does not go out in time is kept, and
+  // Receive sends it first.
+  absl::Status Send(std::initializer_list<Bytes> parts, absl::Time deadline, int descriptor = -1);
   // The result is aligned for any number, and valid until the next call.
   absl::StatusOr<Bytes> Receive(absl::Time deadline);
   // The one that came with the last message, if any.
   Descriptor TakeDescriptor() { return std::exchange(received_descriptor_, Descriptor()); }
 
  private:
-  // Drops from both what it has sent.
-  absl::Status Write(Bytes& first, Bytes& second, absl::Time deadline, int descriptor);
+  using Parts = absl::InlinedVector<iovec, 4>;
+
+  // Keeps what it could not send.
+  absl::Status Write(Parts parts, absl::Time deadline, int descriptor);
   absl::Status ReadMore(size_t wanted, absl::Time deadline);
   absl::Status Await(short events, absl::Time deadline) const;
 

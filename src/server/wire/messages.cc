@@ -21,25 +21,33 @@ constexpr size_t kNameBytes = 6;
 constexpr uint8_t kRemoved = 1;
 constexpr uint8_t kHasParent = 2;
 
+template <typename T>
+Connection::Bytes ViewOf(const T* items, size_t count) {
+  return {reinterpret_cast<const uint8_t*>(items), count * sizeof(T)};
+}
+
 template <typename Message>
 absl::Status Pack(Connection& connection, const Message& message, absl::Time deadline,
                   int descriptor) {
-  flatbuffers::FlatBufferBuilder builder(message.keys.size() +
-                                         3 * sizeof(int32_t) * message.entries.size() + kKiB);
+  flatbuffers::FlatBufferBuilder builder(3 * sizeof(int32_t) * message.entries.size() + kKiB);
   builder.Finish(Message::TableType::Pack(builder, &message));
-  return connection.Send({builder.GetBufferPointer(), builder.GetSize()}, deadline, descriptor);
+  const uint64_t length = builder.GetSize();
+  return connection.Send({ViewOf(&length, 1), ViewOf(builder.GetBufferPointer(), length),
+                          ViewOf(message.keys.data(), message.keys.size())},
+                         deadline, descriptor);
 }
 
 template <typename Message>
 absl::StatusOr<Message> Parse(Connection::Bytes bytes) {
   using Table = typename Message::TableType;
-  if (!flatbuffers::Verifier(bytes.data(), bytes.size()).VerifyBuffer<Table>()) {
+  uint64_t length = 0;
+  if (bytes.size() >= sizeof length) std::memcpy(&length, bytes.data(), sizeof length);
+  const Connection::Bytes rest = bytes.subspan(std::min(sizeof length, bytes.size()));
+  if (length > rest.size() || (rest.size() - length) % PageKey::kBytes != 0 ||
+      !flatbuffers::Verifier(rest.data(), length).VerifyBuffer<Table>()) {
     return InvalidArgument("a message of ", bytes.size(), " bytes is malformed");
   }
-  const Table* table = flatbuffers::GetRoot<Table>(bytes.data());
-  if (table->keys() != nullptr && table->keys()->size() % PageKey::kBytes != 0) {
-    return InvalidArgument("a message has part of a key");
-  }
+  const Table* table = flatbuffers::GetRoot<Table>(rest.data());
   // The verifier checks the alignment of a list's length, and not that of its items.
   const auto is_aligned = [](const auto* list) {
     return list == nullptr || reinterpret_cast<uintptr_t>(list->Data()) % sizeof(int64_t) == 0;
@@ -52,6 +60,12 @@ absl::StatusOr<Message> Parse(Connection::Bytes bytes) {
   }
   Message message;
   table->UnPackTo(&message);
+  const absl::Span<const PageKey> keys = KeysIn(rest.subspan(length));
+  if constexpr (std::is_same_v<Message, WireRequest>) {
+    message.keys = keys;
+  } else {
+    message.keys.assign(keys.begin(), keys.end());
+  }
   return message;
 }
 
@@ -98,7 +112,7 @@ T& Append(std::vector<std::unique_ptr<T>>& list) {
 }  // namespace
 
 absl::Status SendGreeting(Connection& connection, absl::Time deadline) {
-  return connection.Send(kGreeting, deadline);
+  return connection.Send({kGreeting}, deadline);
 }
 
 absl::StatusOr<int> ReceiveGreeting(Connection& connection, absl::Time deadline) {
@@ -121,7 +135,7 @@ absl::Status Send(Connection& connection, const WireReply& reply, int descriptor
 
 absl::StatusOr<WireRequest> ParseRequest(Connection::Bytes bytes) {
   KVTIER_ASSIGN_OR_RETURN(WireRequest request, Parse<WireRequest>(bytes));
-  KVTIER_RETURN_IF_ERROR(CheckKeyCount(KeysIn(request.keys)));
+  KVTIER_RETURN_IF_ERROR(CheckKeyCount(request.keys));
   if (!request.parent.empty() && request.parent.size() != PageKey::kBytes) {
     return InvalidArgument("a message has a parent that is not one key");
   }
@@ -133,7 +147,7 @@ absl::StatusOr<WireReply> ParseReply(Connection::Bytes bytes) { return Parse<Wir
 WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys) {
   WireRequest request;
   request.verb = verb;
-  request.keys = BytesOf(keys);
+  request.keys = keys;
   return request;
 }
 
@@ -176,29 +190,22 @@ absl::Status CheckKeyCount(absl::Span<const PageKey> keys) {
   return CheckRange("the number of keys", std::ssize(keys), 0, HostCache::kMaxKeys);
 }
 
-std::vector<uint8_t> BytesOf(absl::Span<const PageKey> keys) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(keys.data());
-  return {bytes, bytes + keys.size() * PageKey::kBytes};
-}
-
-absl::Span<const PageKey> KeysIn(const std::vector<uint8_t>& bytes) {
+absl::Span<const PageKey> KeysIn(Connection::Bytes bytes) {
   return {reinterpret_cast<const PageKey*>(bytes.data()), bytes.size() / PageKey::kBytes};
 }
 
 void PackEvents(const CacheEvents& events, WireReply& reply) {
-  std::vector<PageKey> keys;
   for (const CacheEvent& event : events.events) {
     reply.flags.push_back((event.kind == CacheEvent::Kind::kRemoved ? kRemoved : 0) |
                           (event.parent ? kHasParent : 0));
-    keys.insert(keys.end(), {event.key, event.parent.value_or(PageKey())});
+    reply.keys.insert(reply.keys.end(), {event.key, event.parent.value_or(PageKey())});
   }
-  reply.keys = BytesOf(keys);
   reply.count = events.lost;
 }
 
 CacheEvents UnpackEvents(const WireReply& reply) {
   CacheEvents events = {.lost = reply.count};
-  const absl::Span<const PageKey> keys = KeysIn(reply.keys);
+  const absl::Span<const PageKey> keys = reply.keys;
   for (size_t i = 0; i < std::min(reply.flags.size(), keys.size() / 2); ++i) {
     const bool removed = (reply.flags[i] & kRemoved) != 0;
     events.events.push_back(

@@ -14,8 +14,15 @@
 namespace kvtier::internal {
 
 using Verb = wire::Verb;
-using WireRequest = wire::RequestT;
-using WireReply = wire::ReplyT;
+
+struct WireRequest : wire::RequestT {
+  // A view of the caller's, or of the message that was parsed.
+  absl::Span<const PageKey> keys;
+};
+
+struct WireReply : wire::ReplyT {
+  std::vector<PageKey> keys;
+};
 
 inline constexpr uint16_t kProtocolVersion = 1;
 inline constexpr int64_t kLongestRequest = HostCache::kMaxKeys * PageKey::kBytes + kMiB;
@@ -45,9 +52,8 @@ absl::Status CheckJoin(const wire::JoinT& join);
 absl::Status CheckLease(const std::string& name, absl::Duration time);
 absl::Status CheckKeyCount(absl::Span<const PageKey> keys);
 
-std::vector<uint8_t> BytesOf(absl::Span<const PageKey> keys);
 // A view of `bytes`.
-absl::Span<const PageKey> KeysIn(const std::vector<uint8_t>& bytes);
+absl::Span<const PageKey> KeysIn(Connection::Bytes bytes);
 
 void PackEvents(const CacheEvents& events, WireReply& reply);
 CacheEvents UnpackEvents(const WireReply& reply);
