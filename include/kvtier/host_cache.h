@@ -44,6 +44,7 @@ struct PrivateServer {
   int64_t bytes = 0;
   // As OpenStore takes them, nearest first.
   std::vector<std::string> stores{};
+  EvictionPolicy eviction = EvictionPolicy::kLearned;
   // The kvtier command: a path, or a name to look for in PATH.
   std::string program = "kvtier";
 };
@@ -126,13 +127,13 @@ class HostCache {
   PageIndexStats stats() const;
 
   // As PageIndex's. Hold and Reserve stop where the attachment has its share of the pool. The
-  // server writes what is published to its stores.
+  // server writes what is published to its stores. Release, publish or abandon a page only once
+  // every copy to or from it has ended, since another engine may get it at once.
   absl::StatusOr<int64_t> Lookup(absl::Span<const PageKey> keys) const;
   absl::StatusOr<std::vector<HostPageId>> Hold(absl::Span<const PageKey> keys) const;
   absl::Status Release(absl::Span<const PageKey> keys) const;
   absl::StatusOr<HostReservation> Reserve(absl::Span<const PageKey> keys,
                                           const std::optional<PageKey>& parent = {}) const;
-  // Only after every copy into the pages has ended.
   absl::Status Publish(absl::Span<const PageKey> keys) const;
   absl::Status Abandon(absl::Span<const PageKey> keys) const;
   absl::Status Touch(absl::Span<const PageKey> keys) const;
@@ -153,8 +154,9 @@ class HostCache {
   absl::StatusOr<int64_t> Lease(const std::string& name, absl::Span<const PageKey> keys,
                                 absl::Duration time) const;
 
-  // kStored for each page that this cache has published or touched, and kRemoved when that page
-  // leaves memory, whoever evicts it. The loss of the server counts as a lost event.
+  // kStored for each page that this cache has published or touched, and for its ancestors, and
+  // kRemoved when that page leaves memory, whoever evicts it. A page whose ancestor is still being
+  // written waits for the next touch. The loss of the server counts as a lost event.
   CacheEvents TakeEvents() const;
 
   // The `page_bytes()` bytes of a page that the attachment holds or has reserved. They stay mapped

@@ -30,6 +30,7 @@ ServerAddress ReadServer(nb::handle server) {
   if (!IsRecord(server, "PrivateServer")) return ReadText("socket", Interop("socket_path", server));
   return PrivateServer{ReadBytes("size", server.attr("size")),
                        ReadTexts("stores", server.attr("stores")),
+                       ReadEviction(ReadText("eviction", server.attr("eviction"))),
                        ReadText("program", Interop("command"))};
 }
 

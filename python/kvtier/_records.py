@@ -66,6 +66,7 @@ class PrivateServer:
     size: int | str
     stores: Sequence[str] = field(default=(), repr=False)
     """URLs, nearest first."""
+    eviction: Literal["learned", "lru"] = "learned"
 
 
 @dataclass(frozen=True, kw_only=True)

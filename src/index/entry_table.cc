@@ -198,13 +198,18 @@ inline void EntryTable::AddToBucket(EntryId id, uint64_t digest) {
   entries_[id].displaced_ = at != home;
 }
 
-void EntryTable::Adopt(EntryId root, EntryId parent) {
-  if (root == parent) return;
-  // Only an entry with children can be an ancestor.
-  for (EntryId id = parent; entries_[root].has_children() && id != kNoEntry;
-       id = entries_[id].parent_) {
-    if (id == root) return;
+EntryId EntryTable::RootOf(EntryId id) {
+  EntryId root = id;
+  while (entries_[root].parent_ != kNoEntry) {
+    root = root == shortcut_.first ? shortcut_.second : entries_[root].parent_;
   }
+  if (root != id) shortcut_ = {id, root};
+  return root;
+}
+
+void EntryTable::Adopt(EntryId root, EntryId parent) {
+  if (RootOf(parent) == root) return;
+  ++adoptions_;
   entries_[root].parent_ = parent;
   orphans_ -= entries_[root].orphan_;
   entries_[root].orphan_ = false;
@@ -340,6 +345,7 @@ void EntryTable::Erase(EntryId id) {
 inline void EntryTable::Unlink(EntryId id) {
   Entry& entry = entries_[id];
   entry.holds_ = kGone;
+  if (id == shortcut_.first) shortcut_.first = kNoEntry;
   entry.children_ = std::exchange(first_free_, id);
   --size_;
   orphans_ -= entry.orphan_;

@@ -3,6 +3,7 @@
 #include <cassert>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -87,6 +88,8 @@ class EntryTable {
   int64_t evictable() const { return size_ - held_; }
   int64_t expired() const { return expired_; }
   int64_t evictions() const { return evictions_; }
+  // How often an entry without a parent has got one.
+  int64_t adoptions() const { return adoptions_; }
   int64_t generation() const { return generation_; }
   bool IsOld(const Entry& entry) const { return entry.generation_ != Stamp(generation_); }
 
@@ -173,6 +176,7 @@ class EntryTable {
   std::vector<EntryId> List(Wanted wanted) const;
   void OnFirstHold(EntryId id);
   EntryId OnLastUnhold(EntryId id);
+  EntryId RootOf(EntryId id);
   // Puts `root` under `parent`, unless that is its descendant.
   void Adopt(EntryId root, EntryId parent);
   // Makes a held entry and its ancestors current.
@@ -202,6 +206,9 @@ class EntryTable {
   int64_t generation_ = 0;
   int64_t expired_ = 0;
   int64_t orphans_ = 0;
+  int64_t adoptions_ = 0;
+  // An entry and one of its ancestors, so that joining many trees does not climb each time.
+  std::pair<EntryId, EntryId> shortcut_ = {kNoEntry, kNoEntry};
   // Every expired entry without children is `next_expired_`, or lies at or after `sweep_`.
   EntryId next_expired_ = kNoEntry;
   EntryId sweep_ = 0;

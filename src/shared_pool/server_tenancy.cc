@@ -21,7 +21,8 @@ namespace {
 // Every CUDA call of the process waits while a piece is pinned or unpinned.
 constexpr int64_t kPieceBytes = kGiB;
 constexpr absl::Duration kBetweenPieces = absl::Milliseconds(2);
-constexpr absl::Duration kBetweenTries = absl::Seconds(1);
+constexpr absl::Duration kShortestPause = absl::Milliseconds(100);
+constexpr absl::Duration kLongestPause = absl::Minutes(1);
 constexpr absl::Duration kBetweenLooks = absl::Milliseconds(100);
 
 }  // namespace
@@ -109,6 +110,7 @@ void ServerTenancy::MoveOut() {
 void ServerTenancy::Follow() {
   pthread_setname_np(pthread_self(), "kvtier-pin");
   absl::Status last_failure;
+  absl::Duration pause;
   for (bell_->Silence(); !closing_; bell_->Silence()) {
     if (stay_ && stay_->membership != client_->membership()) MoveOut();
     const absl::Status status =
@@ -116,7 +118,9 @@ void ServerTenancy::Follow() {
     if (std::exchange(last_failure, status) != status && !status.ok()) {
       Log(LogLevel::kWarning, absl::StrCat("cannot pin the server's memory: ", status.message()));
     }
-    bell_->Await(status.ok() ? absl::InfiniteFuture() : absl::Now() + kBetweenTries);
+    pause =
+        status.ok() ? absl::ZeroDuration() : std::clamp(2 * pause, kShortestPause, kLongestPause);
+    bell_->Await(status.ok() ? absl::InfiniteFuture() : absl::Now() + pause);
   }
 }
 

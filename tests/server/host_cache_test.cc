@@ -2,9 +2,9 @@
 
 #include <map>
 #include <random>
-#include <set>
 #include <thread>
 
+#include "kvtier/stores.h"
 #include "server/server_support.h"
 
 namespace kvtier::test {
@@ -12,7 +12,6 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
-using ::testing::Ne;
 using ::testing::SizeIs;
 
 using Verbs = WithServer;
@@ -163,6 +162,28 @@ TEST_F(Verbs, AnAttachmentKeepsNoMoreThanItsShareAncestorsIncluded) {
   EXPECT_EQ(Must(same.ReserveEach(Topic(4, 1))).unplaced, 1);
   EXPECT_EQ(HeldPages(other), 10);
   EXPECT_EQ(Read(other, Topic(1, 12)), 10);
+}
+
+TEST_F(Verbs, AncestorsThatAHeldPageGetsLaterCountAgainstTheShare) {
+  Start(100, {.hold_share = 0.1});
+  const HostCache cache = Connect();
+  Write(cache, Topic(1, 100, 99));
+  ASSERT_THAT(Must(cache.Hold(Topic(1, 100, 99))), SizeIs(1));
+  for (int root = 99; root > 4; root -= 4) Write(cache, Topic(1, root + 1, root - 4));
+  EXPECT_LE(HeldPages(cache), 10);
+}
+
+TEST_F(Verbs, AServerIsAStoreEvenIfItsOwnTakesNoWrites) {
+  Must(OpenStore(Disk()));
+  Start(8, {.stores = {Disk() + "&read_only=true"}});
+  const std::shared_ptr<PageStore> store = Must(OpenStore("kvtier://" + socket_));
+  for (const std::byte value : {std::byte{1}, std::byte{2}}) {
+    const std::vector page(kPageBytes, value);
+    std::vector<std::byte> read(kPageBytes);
+    ASSERT_OK(store->Put({{"key", page}}, absl::Now() + kPatient)[0]);
+    ASSERT_OK(store->Get({{"key", absl::MakeSpan(read)}}, absl::Now() + kPatient)[0]);
+    EXPECT_EQ(read, page);
+  }
 }
 
 TEST_F(Verbs, HoldsLastUntilTheAttachmentHasDroppedEverything) {

@@ -1,6 +1,8 @@
 // A server that dies, hangs or comes back, as its clients see it.
 
 #include <signal.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include "server/child_process.h"
 #include "server/server_support.h"
@@ -105,10 +107,40 @@ TEST_F(Outage, WhatASilentServerServesLateIsGivenBack) {
   }
 }
 
+TEST_F(Outage, AConnectionThatBreaksOnALiveServerLosesNothingAndLeaksNothing) {
+  Run();
+  const HostCache cache = Connect();
+  const HostReservation fresh = Must(cache.Reserve(Topic(1, 16)));
+  // Out of reach for now, so that it cannot attach again.
+  std::filesystem::rename(socket_, directory_ / "moved");
+  for (int fd = 0; fd < 1024; ++fd) {
+    sockaddr_un peer{};
+    socklen_t size = sizeof peer;
+    if (getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size) == 0 &&
+        peer.sun_path == socket_) {
+      shutdown(fd, SHUT_RDWR);
+    }
+  }
+  ASSERT_TRUE(Eventually([&] { return !cache.connected(); }));
+  const HostCache other =
+      Must(HostCache::Connect(directory_ / "moved", {kPageBytes}, {.timeout = kPatient}));
+  absl::SleepFor(absl::Milliseconds(100));
+  EXPECT_EQ(Must(other.Reserve(Topic(2, 1))).unplaced, 1);
+  ASSERT_OK(cache.Abandon(Topic(1, 16, 8)));
+
+  std::filesystem::rename(directory_ / "moved", socket_);
+  ASSERT_TRUE(Eventually([&] { return cache.connected(); }));
+  EXPECT_EQ(HeldPages(other), 8);
+  Fill(cache, {Topic(1, 8), fresh.pages});
+  ASSERT_OK(cache.Publish(Topic(1, 8)));
+  EXPECT_EQ(Read(other, Topic(1, 16)), 8);
+  EXPECT_EQ(HeldPages(other), 0);
+}
+
 TEST_F(Outage, APrivateServerIsSharedByItsAttachmentAndEndsWithIt) {
   const std::string program =
       std::filesystem::read_symlink("/proc/self/exe").parent_path() / "kvtier";
-  const PrivateServer own = {16 * kPageBytes, {Disk()}, program};
+  const PrivateServer own = {16 * kPageBytes, {Disk()}, EvictionPolicy::kLru, program};
   const auto connect = [&](const PrivateServer& server) {
     return HostCache::Connect(server, {kPageBytes}, {directory_.path(), kPatient});
   };
@@ -127,9 +159,9 @@ TEST_F(Outage, APrivateServerIsSharedByItsAttachmentAndEndsWithIt) {
   first.reset();
   ASSERT_TRUE(Eventually([&] { return !std::filesystem::exists(socket); }));
 
-  EXPECT_TRUE(IsInvalid(connect({kMiB, {"file://relative"}, program}), {"absolute path"}));
-  EXPECT_TRUE(Fails(connect({kMiB, {}, directory_ / "none"}), absl::StatusCode::kFailedPrecondition,
-                    {directory_ / "none"}));
+  EXPECT_TRUE(IsInvalid(connect({kMiB, {"file://relative"}, {}, program}), {"absolute path"}));
+  EXPECT_TRUE(Fails(connect({kMiB, {}, {}, directory_ / "none"}),
+                    absl::StatusCode::kFailedPrecondition, {directory_ / "none"}));
 }
 
 }  // namespace

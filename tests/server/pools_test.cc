@@ -1,5 +1,8 @@
 // How a server divides its memory, and what it refuses at its start.
 
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include "server/server_support.h"
 
 namespace kvtier::test {
@@ -73,6 +76,14 @@ TEST_F(Pools, BadOptionsAreRefusedAndLeaveNoSocket) {
   EXPECT_TRUE(Fails(start({.bytes = int64_t{1} << 50}), Code::kResourceExhausted,
                     {"1048576.00 GiB", "available of"}));
   EXPECT_FALSE(std::filesystem::exists(socket_));
+
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  socket_.copy(address.sun_path, socket_.size());
+  const int another_programs = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  ASSERT_EQ(bind(another_programs, reinterpret_cast<sockaddr*>(&address), sizeof address), 0);
+  EXPECT_TRUE(Fails(start({}), Code::kAlreadyExists, {socket_}));
+  close(another_programs);
+  ASSERT_TRUE(std::filesystem::remove(socket_));
   WriteFile(socket_, "precious");
   EXPECT_TRUE(Fails(start({}), Code::kFailedPrecondition, {"not a socket"}));
   EXPECT_EQ(ReadFile(socket_), "precious");

@@ -133,9 +133,13 @@ TEST_F(Protocol, WithoutAPidfdPagesAreLetGoAWhileAfterTheTokenCloses) {
   raw.reset();
   ASSERT_TRUE(Eventually([&] { return HeldPages(cache) == 0; }));
   EXPECT_GE(absl::Now() - before, absl::Seconds(3));
+}
 
-  // A worker that comes back now may have been given those ids. A new engine has none.
-  EXPECT_TRUE(Fails(Join("engine", /*again=*/true), Code::kFailedPrecondition, {"have died"}));
+TEST_F(Protocol, AWorkerThatComesBackToAnEngineThatEndedWithPagesIsRefused) {
+  ASSERT_EQ(Must(Connect({"engine", kPatient}).Reserve(Topic(1, 4))).unplaced, 0);
+  ASSERT_TRUE(Eventually([&] { return Status().engines.empty(); }));
+  // It may have been given those ids. A new engine has none.
+  EXPECT_TRUE(Fails(Join("engine", /*again=*/true), Code::kFailedPrecondition, {"have ended"}));
   EXPECT_OK(Join("engine"));
 }
 

@@ -62,7 +62,9 @@ std::optional<WireReply> ServerChannel::Call(const WireRequest& request, absl::T
 std::optional<WireReply> ServerChannel::Deliver(WireRequest request, absl::Time deadline) {
   mutex_.AssertHeld();
   if (responsive()) return Call(request, deadline);
-  return joined_ ? joined_->link.Deliver(std::move(request), deadline) : std::nullopt;
+  if (joined_) return joined_->link.Deliver(std::move(request), deadline);
+  undelivered_.push_back(std::move(request));
+  return std::nullopt;
 }
 
 Descriptor ServerChannel::TakeDescriptor() {
@@ -78,10 +80,7 @@ int64_t ServerChannel::TakeLostEvents() {
 void ServerChannel::Watch() {
   pthread_setname_np(pthread_self(), "kvtier-client");
   const MutexLock lock(mutex_);
-  while (!closing_) {
-    joined_ ? WatchServer() : FindServer();
-    if (!closing_) on_change_();
-  }
+  while (!closing_) joined_ ? WatchServer() : FindServer();
 }
 
 void ServerChannel::WatchServer() {
@@ -104,8 +103,11 @@ void ServerChannel::WatchServer() {
   }
   if (closing_) return;
   say(LogLevel::kWarning, " has gone; look-ups are misses until another is there");
+  undelivered_ = link.TakeBacklog();
+  former_ = joined_->membership;
   joined_.reset();
   ++lost_events_;
+  on_change_(Change::kLost);
 }
 
 void ServerChannel::FindServer() {
@@ -129,6 +131,12 @@ void ServerChannel::FindServer() {
     });
     if (!joined.ok()) continue;
     joined_ = *std::move(joined);
+    const bool is_same =
+        std::exchange(former_, nullptr)->first_id() == joined_->membership->first_id();
+    for (WireRequest& request : std::exchange(undelivered_, {})) {
+      if (is_same) joined_->link.Deliver(std::move(request), absl::InfinitePast());
+    }
+    on_change_(is_same ? Change::kSamePool : Change::kNewPool);
     return;
   }
 }

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <thread>
@@ -18,8 +18,15 @@ namespace kvtier::internal {
 // which all calls but the constructor, Start and the destructor need.
 class ServerChannel {
  public:
-  // The thread calls `on_change` under the lock, once the server has gone or another has come.
-  ServerChannel(Mutex& mutex, Joiner joiner, Bell bell, std::function<void()> on_change)
+  enum class Change {
+    kLost,
+    // Only the connection had broken. What the attachment had, it still has.
+    kSamePool,
+    kNewPool,
+  };
+
+  // The thread calls `on_change` under the lock.
+  ServerChannel(Mutex& mutex, Joiner joiner, Bell bell, std::function<void(Change)> on_change)
       : mutex_(mutex),
         joiner_(std::move(joiner)),
         bell_(std::move(bell)),
@@ -48,9 +55,13 @@ class ServerChannel {
   Mutex& mutex_;
   const Joiner joiner_;
   const Bell bell_;
-  const std::function<void()> on_change_;
+  const std::function<void(Change)> on_change_;
   // Only the thread replaces it, once that runs.
   std::optional<Joiner::Joined> joined_ ABSL_GUARDED_BY(mutex_);
+  // While there is none. The server may live, and must then keep the attachment's pages and be told
+  // of those that have been ended meanwhile.
+  std::shared_ptr<const Membership> former_ ABSL_GUARDED_BY(mutex_);
+  std::deque<WireRequest> undelivered_ ABSL_GUARDED_BY(mutex_);
   int64_t lost_events_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;

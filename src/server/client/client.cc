@@ -1,6 +1,7 @@
 #include "server/client/client.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -24,7 +25,8 @@ WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys, bool each) {
 
 Client::Client(Joiner joiner, Bell bell, absl::Duration timeout)
     : timeout_(timeout),
-      channel_(mutex_, std::move(joiner), std::move(bell), [this] { OnServerChanged(); }) {}
+      channel_(mutex_, std::move(joiner), std::move(bell),
+               std::bind_front(&Client::OnServerChanged, this)) {}
 
 absl::StatusOr<std::shared_ptr<Client>> Client::Connect(Joiner joiner, absl::Duration timeout) {
   if (timeout <= absl::ZeroDuration() || timeout > absl::Hours(1)) {
@@ -37,10 +39,12 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Connect(Joiner joiner, absl::Dur
   return client;
 }
 
-void Client::OnServerChanged() {
+void Client::OnServerChanged(ServerChannel::Change change) {
   mutex_.AssertHeld();
-  holds_.MakeAllStale();
-  reservations_.MakeAllStale();
+  if (change == ServerChannel::Change::kNewPool) {
+    holds_.MakeAllStale();
+    reservations_.MakeAllStale();
+  }
   open_fetches_.clear();
   running_fetches_.clear();
   mapping_.reset();

@@ -59,7 +59,7 @@ class Client {
  private:
   Client(Joiner joiner, Bell bell, absl::Duration timeout);
 
-  void OnServerChanged();
+  void OnServerChanged(ServerChannel::Change change);
   absl::StatusOr<WireReply> CallLocked(const WireRequest& request, absl::Time deadline)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<Pool> OpenPoolLocked(absl::Time deadline) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

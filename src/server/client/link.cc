@@ -16,7 +16,7 @@ std::optional<WireReply> Link::Call(const WireRequest& request, absl::Time deadl
 }
 
 std::optional<WireReply> Link::Deliver(WireRequest request, absl::Time deadline) {
-  if (!behind()) return Call(request, deadline);
+  if (!broken_ && !behind()) return Exchange(request, deadline);
   backlog_.push_back(std::move(request));
   return std::nullopt;
 }

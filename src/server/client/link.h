@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -27,6 +28,9 @@ class Link {
   std::optional<WireReply> Deliver(WireRequest request, absl::Time deadline);
   // The one that came with the last reply.
   Descriptor TakeDescriptor() { return connection_.TakeDescriptor(); }
+
+  // Of a broken link: the requests for Deliver that have not been sent.
+  std::deque<WireRequest> TakeBacklog() { return std::exchange(backlog_, {}); }
 
   // Does what it can without waiting. Returns how many events were in replies that came too late.
   int64_t CatchUp();

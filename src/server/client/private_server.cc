@@ -39,7 +39,9 @@ absl::StatusOr<pid_t> Spawn(const PrivateServer& server, const std::string& sock
                                     "--socket",
                                     socket,
                                     "--size",
-                                    absl::StrCat(server.bytes)};
+                                    absl::StrCat(server.bytes),
+                                    "--eviction",
+                                    server.eviction == EvictionPolicy::kLru ? "lru" : "learned"};
   std::vector<std::string> variables = {kStoresVariable + absl::StrJoin(server.stores, "\n")};
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (!absl::StartsWith(*variable, kStoresVariable)) variables.emplace_back(*variable);

@@ -21,6 +21,8 @@ namespace kvtier::internal {
 namespace {
 
 using Results = absl::Span<absl::Status>;
+// One for each key.
+using Answers = std::vector<absl::Status>;
 
 // Of one turn with the server, so that a call holds little of the pool at a time.
 constexpr int64_t kBatchBytes = 64 * kMiB;
@@ -36,6 +38,19 @@ PageKey KeyOf(std::string_view key) {
   PageKey same;
   std::memcpy(same.bytes.data(), key.data(), key.size());
   return same;
+}
+
+void Report(const absl::StatusOr<Answers>& answers, Results results) {
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] = answers.ok() ? (*answers)[i] : answers.status();
+}
+
+// What a step may spend on the server's stores, so that slow ones leave time for its memory.
+absl::Duration StoresTime(absl::Time deadline) { return (deadline - absl::Now()) * 0.75; }
+
+// For one call on a client, which other threads with earlier deadlines may have to wait for.
+absl::Time Soon(const Client& client, absl::Time deadline) {
+  return std::min(deadline, client.deadline());
 }
 
 // Items of a call whose pages have one size, and whose keys differ.
@@ -80,7 +95,7 @@ class ServerStore final : public BuiltInStore {
  private:
   void DoContains(absl::Span<const std::string_view> keys, absl::Time deadline,
                   Results results) override {
-    std::ranges::move(AskAbout(Verb::kFind, KeysOf(keys), deadline), results.begin());
+    Report(AskAbout(Verb::kFind, KeysOf(keys), deadline), results);
   }
 
   void DoErase(absl::Span<const std::string_view> keys, absl::Time deadline,
@@ -88,7 +103,7 @@ class ServerStore final : public BuiltInStore {
     const std::vector<PageKey> own = KeysOf(keys);
     // Without its turn the call is past its deadline, and does nothing.
     const std::shared_ptr<void> turn = locks_.Lock(own, deadline);
-    std::ranges::move(EraseOnceUnused(own, deadline), results.begin());
+    Report(EraseOnceUnused(own, deadline), results);
   }
 
   void DoGet(absl::Span<const Read> reads, absl::Time deadline, Results results) override {
@@ -125,28 +140,25 @@ class ServerStore final : public BuiltInStore {
                                                : "the server's store failed; see kvtier status"};
   }
 
-  std::vector<absl::Status> AskAbout(Verb verb, absl::Span<const PageKey> keys,
-                                     absl::Time deadline) const {
-    std::vector<absl::Status> results;
-    for (; !keys.empty(); keys.remove_prefix(std::min<size_t>(keys.size(), HostCache::kMaxKeys))) {
-      const absl::Span<const PageKey> some = keys.subspan(0, HostCache::kMaxKeys);
-      WireRequest request = RequestFor(verb, some);
-      // The rest of the time is for the answer.
-      request.nanoseconds = absl::ToInt64Nanoseconds((deadline - absl::Now()) / 2);
-      const absl::StatusOr<WireReply> reply =
-          absl::Now() < deadline ? Ask(socket_, request, deadline) : TimedOut();
-      for (size_t i = 0; i < some.size(); ++i) {
-        results.push_back(reply.ok() ? StatusFor(reply->codes.at(i)) : reply.status());
-      }
+  absl::StatusOr<Answers> AskAbout(Verb verb, absl::Span<const PageKey> keys,
+                                   absl::Time deadline) const {
+    Answers answers;
+    for (size_t first = 0; first < keys.size(); first += HostCache::kMaxKeys) {
+      if (absl::Now() >= deadline) return TimedOut();
+      WireRequest request = RequestFor(verb, keys.subspan(first, HostCache::kMaxKeys));
+      request.nanoseconds = absl::ToInt64Nanoseconds(StoresTime(deadline));
+      KVTIER_ASSIGN_OR_RETURN(const WireReply reply, Ask(socket_, request, deadline));
+      for (size_t i = 0; i < request.keys.size(); ++i)
+        answers.push_back(StatusFor(reply.codes.at(i)));
     }
-    return results;
+    return answers;
   }
 
-  std::vector<absl::Status> EraseOnceUnused(absl::Span<const PageKey> keys,
-                                            absl::Time deadline) const {
+  absl::StatusOr<Answers> EraseOnceUnused(absl::Span<const PageKey> keys,
+                                          absl::Time deadline) const {
     for (const absl::Time end = std::min(deadline, absl::Now() + kLongestUse);;) {
-      std::vector<absl::Status> results = AskAbout(Verb::kErase, keys, deadline);
-      if (std::ranges::none_of(results, absl::IsAborted) || absl::Now() >= end) return results;
+      KVTIER_ASSIGN_OR_RETURN(Answers answers, AskAbout(Verb::kErase, keys, deadline));
+      if (std::ranges::none_of(answers, absl::IsAborted) || absl::Now() >= end) return answers;
       absl::SleepFor(kBetweenErasures);
     }
   }
@@ -183,12 +195,12 @@ class ServerStore final : public BuiltInStore {
     if (!turn) return TimedOut();
     // A pool that is smaller than the batch takes several turns.
     for (Batch left = batch; !left.keys.empty();) {
-      KVTIER_ASSIGN_OR_RETURN(const int64_t number,
-                              client->StartFetch(left.keys, /*each=*/true, deadline));
+      KVTIER_ASSIGN_OR_RETURN(const int64_t number, client->StartFetch(left.keys, /*each=*/true,
+                                                                       Soon(*client, deadline)));
       const RemoteFetch fetch(client, number, deadline);
-      fetch.Await(deadline);
+      const bool has_come = fetch.Await(absl::Now() + StoresTime(deadline));
       KVTIER_ASSIGN_OR_RETURN(const std::vector<HostPageId> ids,
-                              client->Hold(left.keys, /*each=*/true, deadline));
+                              client->Hold(left.keys, /*each=*/true, Soon(*client, deadline)));
       Batch missed = {batch.page_bytes};
       std::vector<PageKey> held;
       for (size_t i = 0; i < ids.size(); ++i) {
@@ -198,11 +210,13 @@ class ServerStore final : public BuiltInStore {
           continue;
         }
         held.push_back(left.keys[i]);
-        const absl::StatusOr<std::shared_ptr<std::byte>> page = client->Page(ids[i], deadline);
+        const absl::StatusOr<std::shared_ptr<std::byte>> page =
+            client->Page(ids[i], Soon(*client, deadline));
         if (page.ok()) std::memcpy(reads[left.places[i]].page.data(), page->get(), left.page_bytes);
         results[left.places[i]] = page.status();
       }
-      KVTIER_RETURN_IF_ERROR(client->End(Verb::kRelease, held, deadline));
+      KVTIER_RETURN_IF_ERROR(client->End(Verb::kRelease, held, Soon(*client, deadline)));
+      if (!has_come) return TimedOut();
       if (held.empty()) break;
       left = std::move(missed);
     }
@@ -215,28 +229,37 @@ class ServerStore final : public BuiltInStore {
                             ClientFor(batch.page_bytes, deadline));
     const std::shared_ptr<void> turn = locks_.Lock(batch.keys, deadline);
     if (!turn) return TimedOut();
-    // The server never replaces a page, in memory or in a store.
-    const std::vector<absl::Status> erased = EraseOnceUnused(batch.keys, deadline);
+    // The server never replaces a page, so old ones go first. As in a stack, a store that fails or
+    // takes no writes does not keep the page out of memory.
+    KVTIER_ASSIGN_OR_RETURN(const Answers listed, AskAbout(Verb::kFind, batch.keys, deadline));
+    std::vector<PageKey> old;
+    for (size_t i = 0; i < listed.size(); ++i) {
+      if (listed[i].ok()) old.push_back(batch.keys[i]);
+    }
+    KVTIER_ASSIGN_OR_RETURN(const Answers erased, EraseOnceUnused(old, deadline));
     Batch wanted = {batch.page_bytes};
+    auto erasure = erased.begin();
     for (size_t i = 0; i < batch.keys.size(); ++i) {
-      results[batch.places[i]] = erased[i];
-      if (!erased[i].ok()) continue;
+      const absl::Status status = listed[i].ok() ? *erasure++ : absl::OkStatus();
+      results[batch.places[i]] = absl::IsAborted(status) ? status : absl::OkStatus();
+      if (absl::IsAborted(status)) continue;
       wanted.places.push_back(batch.places[i]);
       wanted.keys.push_back(batch.keys[i]);
     }
     // A key that another writer has reserved or published since counts as put before its page.
-    KVTIER_ASSIGN_OR_RETURN(const HostReservation fresh,
-                            client->Reserve(wanted.keys, std::nullopt, /*each=*/true, deadline));
+    KVTIER_ASSIGN_OR_RETURN(
+        const HostReservation fresh,
+        client->Reserve(wanted.keys, std::nullopt, /*each=*/true, Soon(*client, deadline)));
     absl::Status copied;
     for (size_t i = 0; i < fresh.keys.size() && copied.ok(); ++i) {
       const absl::StatusOr<std::shared_ptr<std::byte>> page =
-          client->Page(fresh.pages[i], deadline);
+          client->Page(fresh.pages[i], Soon(*client, deadline));
       const Write& write = writes[wanted.places[fresh.positions[i]]];
       if (page.ok()) std::memcpy(page->get(), write.page.data(), write.page.size());
       copied = page.status();
     }
-    KVTIER_RETURN_IF_ERROR(
-        client->End(copied.ok() ? Verb::kPublish : Verb::kAbandon, fresh.keys, deadline));
+    KVTIER_RETURN_IF_ERROR(client->End(copied.ok() ? Verb::kPublish : Verb::kAbandon, fresh.keys,
+                                       Soon(*client, deadline)));
     KVTIER_RETURN_IF_ERROR(copied);
     for (const size_t place : absl::MakeSpan(wanted.places).last(fresh.unplaced)) {
       results[place] = absl::ResourceExhaustedError("the server's pool is in use");

@@ -26,6 +26,7 @@ std::vector<EntryId> Account::Hold(const KeyList& list) {
   } else {
     tier_.table().FindRun(list.keys, found);
   }
+  pins_.Recount();
   size_t served = 0;
   for (; served < found.size() && holds_ < kMaxHolds; ++served) {
     EntryId& id = found[served];
@@ -58,6 +59,7 @@ absl::Status Account::Release(absl::Span<const EntryId> entries) {
 // A new page pins the pages before it, so those count too.
 size_t Account::Affordable(const KeyList& list, absl::Span<const EntryId> found) {
   std::vector<EntryId> tried = {list.parent ? tier_.table().Find(*list.parent) : kNoEntry};
+  pins_.Recount();
   pins_.Add(tried.front());
   int64_t absent = 0;
   size_t count = 0;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/types/span.h"
 #include "tier/event_feed.h"
 #include "tier/page_tier.h"
@@ -19,16 +20,16 @@ class Announcements {
   void Announce(absl::Span<const EntryId> entries) {
     if (!feed_.enabled()) return;
     std::vector<EntryId> line;
-    EntryId waiting = kNoEntry;
+    absl::flat_hash_set<EntryId> waiting;
     for (const EntryId last : entries) {
       line.clear();
       EntryId id = last;
-      for (; id != kNoEntry && id != waiting && !announced_[id] && tier_[id].published();
+      for (; id != kNoEntry && !announced_[id] && !waiting.contains(id) && tier_[id].published();
            id = tier_[id].parent()) {
         line.push_back(id);
       }
       if (id != kNoEntry && !announced_[id]) {
-        waiting = last;
+        waiting.insert(line.begin(), line.end());
         continue;
       }
       for (auto next = line.rbegin(); next != line.rend(); ++next) Report(*next, /*stored=*/true);

@@ -178,8 +178,7 @@ void Dialogue::LeaveSeat() {
 void Dialogue::End(const Bell& stop) {
   LeaveSeat();
   if (!member_) return;
-  const ExitWatch::End end = has_used_pool_ ? watch_->Await(stop) : ExitWatch::End::kLeft;
-  if (end != ExitWatch::End::kUnknown) pools_.Leave(*member_, end == ExitWatch::End::kDied);
+  if (watch_->Await(has_used_pool_, stop)) pools_.Leave(*member_);
   member_.reset();
 }
 

@@ -41,7 +41,7 @@ class Dialogue {
   std::optional<PoolSet::Member> member_;
   std::optional<ExitWatch> watch_;
   ServedPool::Seat* seat_ = nullptr;
-  // A client that gave up waiting for the answer to Join has not, and has nothing to wait for.
+  // A client that gave up waiting for the answer to Join has not, and may live on.
   bool has_used_pool_ = false;
 };
 

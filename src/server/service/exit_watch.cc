@@ -1,6 +1,7 @@
 #include "server/service/exit_watch.h"
 
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <cerrno>
 
@@ -22,6 +23,10 @@ bool AwaitReadable(const Descriptor& descriptor, const Bell& stop) {
 }  // namespace
 
 absl::StatusOr<ExitWatch> ExitWatch::Create(Descriptor process) {
+  // Any other descriptor might never be ready. A signal of 0 only tests.
+  if (syscall(SYS_pidfd_send_signal, process.fd(), 0, nullptr, 0) != 0 && errno == EBADF) {
+    process = Descriptor();
+  }
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
     return SystemError(errno, "watch another client");
@@ -29,16 +34,14 @@ absl::StatusOr<ExitWatch> ExitWatch::Create(Descriptor process) {
   return ExitWatch(std::move(process), Descriptor(ends[0]), Descriptor(ends[1]));
 }
 
-ExitWatch::End ExitWatch::Await(const Bell& stop) const {
+bool ExitWatch::Await(bool may_be_copying, const Bell& stop) const {
   bool in_good_order = false;
   for (char word = 0;; in_good_order = true) {
-    if (!AwaitReadable(own_, stop)) return End::kUnknown;
+    if (!AwaitReadable(own_, stop)) return false;
     if (recv(own_.fd(), &word, 1, MSG_DONTWAIT) != 1) break;
   }
-  if (in_good_order) return End::kLeft;
-  const bool has_exited =
-      process_.is_open() ? AwaitReadable(process_, stop) : !stop.Await(absl::Now() + kGrace);
-  return has_exited ? End::kDied : End::kUnknown;
+  if (in_good_order || !may_be_copying) return true;
+  return process_.is_open() ? AwaitReadable(process_, stop) : !stop.Await(absl::Now() + kGrace);
 }
 
 }  // namespace kvtier::internal

@@ -10,15 +10,13 @@ namespace kvtier::internal {
 // for a process that is being torn down.
 class ExitWatch {
  public:
-  enum class End { kLeft, kDied, kUnknown };
-
   // `process` is the client's pidfd, where its kernel has them.
   static absl::StatusOr<ExitWatch> Create(Descriptor process);
 
   // The descriptor that the client keeps while it has the memory mapped. Call this once.
   Descriptor TakeToken() { return std::move(token_); }
-  // kUnknown if `stop` rings first.
-  End Await(const Bell& stop) const;
+  // False if `stop` rings first. Of a client that cannot have started a copy, the token is enough.
+  bool Await(bool may_be_copying, const Bell& stop) const;
 
  private:
   ExitWatch(Descriptor process, Descriptor own, Descriptor token)

@@ -17,6 +17,7 @@ int64_t Leases::Set(const std::string& name, absl::Span<const PageKey> keys, abs
   std::vector<EntryId> found;
   if (time > absl::ZeroDuration()) tier_.table().FindRun(keys, found);
   Lease lease = {.end = absl::Now() + time};
+  pins_.Recount();
   int64_t kept = 0;
   for (const EntryId id : found) {
     if (tips_ == kMaxTips || !pins_.TryAdd(id, quota_)) break;

@@ -42,17 +42,20 @@ Descriptor LockFolderOf(const std::string& path) {
   return lock;
 }
 
-absl::Status RemoveIfStale(const std::string& path) {
+absl::Status RemoveIfStale(const std::string& path, const sockaddr_un& address) {
   struct stat file {};
   if (lstat(path.c_str(), &file) != 0) return absl::OkStatus();
   if (!S_ISSOCK(file.st_mode)) {
     return absl::FailedPreconditionError(absl::StrCat(path, " exists, and is not a socket"));
   }
-  const absl::Status reached = Connection::Dial(path, 0).status();
-  if (reached.ok() || absl::IsDeadlineExceeded(reached)) {
+  const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (connect(probe.fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 ||
+      errno == EAGAIN || errno == EPROTOTYPE) {
     return absl::AlreadyExistsError(absl::StrCat("a server is running on ", path, " already"));
   }
-  if (!absl::IsUnavailable(reached)) return reached;
+  if (errno == ENOENT) return absl::OkStatus();
+  if (errno != ECONNREFUSED)
+    return SystemError(errno, absl::StrCat("tell if ", path, " is in use"));
   if (unlink(path.c_str()) != 0) return SystemError(errno, absl::StrCat("remove ", path));
   return absl::OkStatus();
 }
@@ -79,7 +82,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Open(const std::string& path
     KVTIER_ASSIGN_OR_RETURN(group_id, FindGroup(group));
   }
   const Descriptor lock = LockFolderOf(path);
-  KVTIER_RETURN_IF_ERROR(RemoveIfStale(path));
+  KVTIER_RETURN_IF_ERROR(RemoveIfStale(path, address));
   Descriptor own(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!own.is_open() ||
       bind(own.fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {

@@ -18,23 +18,22 @@ constexpr int64_t kCostOfAFetch = 255;
 bool OpenFetches::Open::done() const { return std::ranges::all_of(parts, &Fetch::done); }
 
 absl::Status OpenFetches::Start(int64_t number, const KeyList& list) {
-  const int64_t keys = std::ssize(list.keys);
-  Open open = {.cost = keys + kCostOfAFetch * (list.each ? std::max<int64_t>(keys, 1) : 1)};
-  if (cost_ + open.cost > kMaxCost) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("a cache may be fetching ", kMaxCost,
-                     " keys, where each chain and each single key counts as ", kCostOfAFetch,
-                     " more; it is fetching ", cost_, " and asks for ", open.cost));
-  }
   if (open_.contains(number)) return InvalidArgument("fetch ", number, " is open already");
   // Those that are present now may be absent by their turn.
-  KVTIER_RETURN_IF_ERROR(CheckAbsentAreDistinct(list.keys, std::vector(keys, kNoEntry)));
-  const int64_t length = list.each ? 1 : keys;
-  for (int64_t first = 0; first < keys; first += length) {
-    open.parts.push_back(
-        fetcher_.Begin(list.keys.subspan(first, length), /*generation=*/0, /*elsewhere=*/0));
+  KVTIER_RETURN_IF_ERROR(
+      CheckAbsentAreDistinct(list.keys, std::vector(list.keys.size(), kNoEntry)));
+  Open open;
+  const size_t length = list.each ? 1 : list.keys.size();
+  const int64_t cost = kCostOfAFetch + length;
+  for (size_t first = 0; first < list.keys.size() && cost_ + open.cost + cost <= kMaxCost;
+       first += length) {
+    StoreFetcher::Handle part =
+        fetcher_.Begin(list.keys.subspan(first, length), /*generation=*/0, /*elsewhere=*/0);
+    if (part->done()) continue;
+    open.parts.push_back(std::move(part));
+    open.cost += cost;
   }
-  if (open.done()) return absl::OkStatus();
+  if (open.parts.empty()) return absl::OkStatus();
   cost_ += open.cost;
   open_.emplace(number, std::move(open));
   return absl::OkStatus();

@@ -20,6 +20,7 @@ class OpenFetches {
   OpenFetches& operator=(const OpenFetches&) = delete;
   ~OpenFetches() { StopAll(); }
 
+  // What is past the connection's bound on open fetches is left out, and so stays a miss.
   absl::Status Start(int64_t number, const KeyList& list);
   // Both ignore a number that is not open.
   void Stop(int64_t number);

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "tier/page_tier.h"
 
 namespace kvtier::internal {
@@ -16,12 +18,24 @@ class Pins {
   // Each page counts once.
   int64_t pages() const { return pages_; }
 
+  // Counts the ancestors that entries have got since they were pinned.
+  void Recount() {
+    if (std::exchange(adoptions_, tier_.table().adoptions()) == tier_.table().adoptions()) return;
+    for (const EntryId id : std::vector(roots_.begin(), roots_.end())) {
+      if (tier_[id].parent() == kNoEntry) continue;
+      roots_.erase(id);
+      cells_[id].pins_parent = true;
+      Add(tier_[id].parent());
+    }
+  }
+
   void Add(EntryId id) {
     while (id != kNoEntry && CellOf(id).pins++ == 0) {
       tier_.Hold(id);
       ++pages_;
       const EntryId parent = tier_[id].parent();
       cells_[id].pins_parent = parent != kNoEntry;
+      if (parent == kNoEntry) roots_.insert(id);
       id = parent;
     }
   }
@@ -37,6 +51,7 @@ class Pins {
   void Remove(EntryId id) {
     while (id != kNoEntry && --cells_[id].pins == 0) {
       const EntryId parent = cells_[id].pins_parent ? tier_[id].parent() : kNoEntry;
+      if (parent == kNoEntry) roots_.erase(id);
       --pages_;
       tier_.LetGo(std::exchange(id, parent));
     }
@@ -57,7 +72,10 @@ class Pins {
 
   PageTier& tier_;
   std::vector<Cell> cells_;
+  // The pinned entries that pin no parent.
+  absl::flat_hash_set<EntryId> roots_;
   int64_t pages_ = 0;
+  int64_t adoptions_ = 0;
 };
 
 }  // namespace kvtier::internal

@@ -38,7 +38,7 @@ absl::StatusOr<PoolSet::Member> PoolSet::Join(const wire::JoinT& join, int proce
   KVTIER_RETURN_IF_ERROR(CheckJoin(join));
   const MutexLock lock(mutex_);
   if (join.again && std::ranges::count(dead_, join.attachment) > 0) {
-    return absl::FailedPreconditionError("the other processes of its attachment have died");
+    return absl::FailedPreconditionError("the other processes of its attachment have ended");
   }
   const auto known = attachments_.find(join.attachment);
   KVTIER_RETURN_IF_ERROR(
@@ -54,11 +54,10 @@ absl::StatusOr<PoolSet::Member> PoolSet::Join(const wire::JoinT& join, int proce
   return Member{join.attachment, process, placed.pool, placed.grant};
 }
 
-void PoolSet::Leave(const Member& member, bool died) {
+void PoolSet::Leave(const Member& member) {
   const MutexLock lock(mutex_);
   Attachment& attachment = attachments_.at(member.attachment);
   attachment.processes.erase(attachment.processes.find(member.process));
-  attachment.lost_a_process |= died;
   if (!attachment.processes.empty()) return;
   bool had_pages = false;
   for (const int64_t page_bytes : attachment.pools) {
@@ -67,9 +66,9 @@ void PoolSet::Leave(const Member& member, bool died) {
     --placed.engines;
     placed.idle_since = absl::Now();
   }
-  if (had_pages && attachment.lost_a_process) {
+  if (had_pages) {
     Log(LogLevel::kInfo, absl::StrCat("the engine \"", absl::CHexEscape(member.attachment),
-                                      "\" has died; its pages are let go"));
+                                      "\" has ended with pages in use; they are let go"));
     dead_.push_back(member.attachment);
     if (dead_.size() > kDeadRemembered) dead_.pop_front();
   }

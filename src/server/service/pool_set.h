@@ -40,7 +40,7 @@ class PoolSet {
   absl::StatusOr<Member> Join(const wire::JoinT& join, int process);
   // Its process can no longer reach the memory. The last to leave ends the attachment, whose holds
   // and reservations end with it.
-  void Leave(const Member& member, bool died);
+  void Leave(const Member& member);
   // As HostCacheServer's.
   bool AwaitUnused(absl::Duration timeout);
 
@@ -60,7 +60,6 @@ class PoolSet {
     std::multiset<int> processes;
     // The page sizes of its pools.
     std::set<int64_t> pools;
-    bool lost_a_process = false;
   };
   // By their pages' bytes.
   using Pools = std::map<int64_t, Placed>;
@@ -82,7 +81,7 @@ class PoolSet {
   mutable Mutex mutex_;
   Pools pools_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Attachment> attachments_ ABSL_GUARDED_BY(mutex_);
-  // The last attachments that died with pages. A process that comes back to one may have its ids.
+  // The last attachments that ended with pages. A process that comes back to one may have its ids.
   std::deque<std::string> dead_ ABSL_GUARDED_BY(mutex_);
   bool was_used_ ABSL_GUARDED_BY(mutex_) = false;
   int64_t next_id_ ABSL_GUARDED_BY(mutex_);
