@@ -11,6 +11,7 @@ option(KVTIER_BUILD_PROGRAMS "Build the tools, the examples and kvtier-bench" ${
 option(KVTIER_BUILD_PYTHON "Build the Python package where nanobind is found" OFF)
 option(KVTIER_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIER_WERROR "Treat compiler warnings as errors" OFF)
+option(KVTIER_UNITY "Compile each folder as one file, as the sanitizers and the linter do" OFF)
 set(KVTIER_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined or thread")
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -83,4 +84,9 @@ if(KVTIER_INSTALL)
   if(PROJECT_IS_TOP_LEVEL)
     include(cmake/Packages.cmake)
   endif()
+endif()
+
+if(KVTIER_UNITY)
+  include(cmake/Unity.cmake)
+  kvtier_unite_folders(${PROJECT_SOURCE_DIR})
 endif()

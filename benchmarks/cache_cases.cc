@@ -15,7 +15,7 @@ constexpr int kPageSize = 16;
 constexpr int64_t kRequestTokens = 100'000;
 constexpr int64_t kDevicePages = 32'768;
 constexpr int64_t kMillion = 1'000'000;
-constexpr Rounds kRounds = {.warm_up = 3, .measured = 41};
+constexpr Rounds kManyRounds = {.warm_up = 3, .measured = 41};
 
 // A cache with default options whose tiers are full, after requests of 512 to 32,768 tokens.
 class FullCache {
@@ -77,7 +77,7 @@ Result Request(Context& /*context*/) {
     const std::vector<Token> tokens = full.NewTokens(kRequestTokens);
     return Seconds([&] { Must(hasher.Keys(tokens)); });
   };
-  const auto [ours, hashing] = Compare([&] { return full.ServeMiss(); }, hash, kRounds);
+  const auto [ours, hashing] = Compare([&] { return full.ServeMiss(); }, hash, kManyRounds);
   return {.value = ours * 1e3, .baseline = hashing * 1e3, .unit = "ms"};
 }
 
@@ -85,7 +85,7 @@ Result Scale(Context& /*context*/) {
   FullCache large(10 * kMillion, 1.1);
   FullCache small(kMillion, 1.1);
   const auto [with_large, with_small] =
-      Compare([&] { return large.ServeMiss(); }, [&] { return small.ServeMiss(); }, kRounds);
+      Compare([&] { return large.ServeMiss(); }, [&] { return small.ServeMiss(); }, kManyRounds);
   constexpr double kNanosecondsPerPage = 1e9 * kPageSize / kRequestTokens;
   return {.value = with_large * kNanosecondsPerPage,
           .baseline = with_small * kNanosecondsPerPage,
@@ -120,7 +120,7 @@ class Batch {
 // With `staggered` they do so in turn, and every step starts a backup.
 Result DecodeStep(bool staggered) {
   constexpr int64_t kRows = 256;
-  constexpr int64_t kWidth = 4096 / kPageSize + kRounds.warm_up + kRounds.measured + 1;
+  constexpr int64_t kWidth = 4096 / kPageSize + kManyRounds.warm_up + kManyRounds.measured + 1;
   FullCache full(8 * kDevicePages, 2, /*device_pages=*/4 * kDevicePages);
   const Batch batch(full, kRows, 4096);
   for (int64_t row = 0; staggered && row < kRows; ++row) {
@@ -152,7 +152,7 @@ Result DecodeStep(bool staggered) {
     };
     return Seconds(copy_rows) / kPageSize;
   };
-  const auto [ours, copying] = Compare(decode, copy, kRounds);
+  const auto [ours, copying] = Compare(decode, copy, kManyRounds);
   return {.value = ours * 1e6, .baseline = copying * 1e6, .unit = "us"};
 }
 
@@ -166,7 +166,7 @@ Result DropStep(Context& /*context*/) {
     return Seconds([&] { step = Step(); });
   };
   const auto [with_large, with_small] =
-      Compare([&] { return drop(large); }, [&] { return drop(small); }, kRounds);
+      Compare([&] { return drop(large); }, [&] { return drop(small); }, kManyRounds);
   return {.value = with_large * 1e6, .baseline = with_small * 1e6, .unit = "us"};
 }
 
@@ -200,7 +200,7 @@ Result Metadata(Context& /*context*/) {
   return {.value = bytes / (stats.device.cached_pages + stats.host.cached_pages), .unit = "B/page"};
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool cache_registered = Register([](Suite& suite) {
   suite.Add("cache/request", RatioAtMost(2.5), Needs::kNothing, Request);
   suite.Add("cache/scale", RatioAtMost(1.5), Needs::kNothing, Scale);
   suite.Add("cache/decode_step", RatioAtMost(10), Needs::kNothing,

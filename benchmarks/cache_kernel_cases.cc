@@ -334,7 +334,7 @@ void AddSmallShapes(Suite& suite) {
   }
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool cache_kernel_registered = Register([](Suite& suite) {
   const auto with = [](DeviceLayout layout, DType dtype = DType::kBFloat16) {
     WriteShape shape;
     shape.cache.layout = layout;

@@ -14,7 +14,7 @@
 
 // What a file of benchmark cases needs. Such a file is listed in CMakeLists.txt and ends with
 //
-//   const bool registered = Register([](Suite& suite) {
+//   const bool copy_registered = Register([](Suite& suite) {
 //     suite.Add("cpu/copy", RatioAtLeast(0.9), Needs::kNothing, [](Context& context) {
 //       auto [ours, plain] = Compare(TimeOurs, TimePlain);
 //       return Result{.value = 1 / ours, .baseline = 1 / plain, .unit = "GB/s"};

@@ -203,7 +203,7 @@ Result SmallCopyWait(TransferRig& rig, Direction direction) {
   return {Percentile(waits, 0.99), 0, "us", absl::StrFormat("median %.0f", Median(waits))};
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool overlap_registered = Register([](Suite& suite) {
   const auto add = [&](const std::string& name, Target target, const RigSpec& spec,
                        const std::function<Result(TransferRig&)>& run) {
     suite.Add(name, target, Needs::kGpu,

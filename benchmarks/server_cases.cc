@@ -151,7 +151,7 @@ Result Request(Context& /*context*/) {
   return {ours * 1e6, plain * 1e6, "us"};
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool server_registered = Register([](Suite& suite) {
   suite.Add("server/call", RatioAtMost(3), Needs::kNothing, Call);
   suite.Add("server/request", RatioAtMost(2), Needs::kNothing, Request);
 });

@@ -97,7 +97,7 @@ Result Attach(Context& context) {
   return {ours, plain, "s"};
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool shared_registered = Register([](Suite& suite) {
   suite.Add("shared/attach", RatioAtMost(0.25), Needs::kGpu, Attach);
   for (const std::string shape : kShapes) {
     for (const auto& [name, move] : {std::pair("backup", Move::kBackup),

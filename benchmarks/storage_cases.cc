@@ -197,7 +197,7 @@ Result ValkeyRate(bool write) {
   return {.value = value, .baseline = baseline, .unit = "GB/s"};
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool storage_registered = Register([](Suite& suite) {
   const Target near_baseline = RatioAtLeast(0.85);
   suite.Add("disk/read", near_baseline, Needs::kNothing, [](Context&) { return DiskRate(false); });
   suite.Add("disk/write", near_baseline, Needs::kNothing, [](Context&) { return DiskRate(true); });

@@ -213,7 +213,7 @@ Result FetchRate(Rig rig) {
   return {.value = ours, .baseline = alone, .unit = "GB/s"};
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool tier_registered = Register([](Suite& suite) {
   for (const auto& [name, kind] :
        {std::pair("disk", Kind::kDisk), std::pair("valkey", Kind::kValkey),
         std::pair("slow", Kind::kSlow)}) {

@@ -195,7 +195,7 @@ void AddSglang(Suite& suite, const RigSpec& spec) {
   }
 }
 
-const bool registered = Register([](Suite& suite) {
+const bool transfer_registered = Register([](Suite& suite) {
   suite.Add("pin", RatioAtMost(0.15), Needs::kGpu, Pin);
   for (const char* shape : kShapes) {
     for (int page_size : {1, 16, 64}) AddShape(suite, {shape, page_size});

@@ -4,6 +4,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 and 13 raise these falsely inside the standard library and absl::StatusOr.
   list(APPEND kvtier_cxx_flags -Wno-restrict -Wno-maybe-uninitialized)
 endif()
+if(KVTIER_UNITY AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # It takes the included sources for headers.
+  list(APPEND kvtier_cxx_flags -Wno-subobject-linkage)
+endif()
 if(KVTIER_WERROR)
   list(APPEND kvtier_cxx_flags -Werror)
 endif()

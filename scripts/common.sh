@@ -65,7 +65,7 @@ build() {
 # build_sanitized SANITIZERS TARGET. The folder is named for the first sanitizer: build-address.
 build_sanitized() {
   build "build-${1%%,*}" "$2" -DKVTIER_SANITIZE="$1" -DKVTIER_CUDA=OFF -DKVTIER_WERROR=ON \
-    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
+    -DKVTIER_UNITY=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1"
 }
 
 # run_tests DIR [CTEST_FLAG...]. With --verbose it shows each skip and its reason.

@@ -99,7 +99,8 @@ class HostCacheServer {
   // if the machine or its container lacks the memory.
   static absl::StatusOr<HostCacheServer> Start(const HostCacheServerOptions& options);
 
-  // Waits until an engine has attached and none is left. False if that has not happened in time.
+  // Waits until an engine has asked to attach, and none is attached. False if that has not happened
+  // in time.
   bool AwaitUnused(absl::Duration timeout) const;
   // Drops the clients, and waits until the pages on their way to the stores have been written.
   // DeadlineExceeded says how many were left.

@@ -393,7 +393,7 @@ class HostCache(Closable):
         """As `reserve`, but no key becomes another's child."""
     def start_fetch_each(self, keys: Iterable[bytes]) -> HostFetch:
         """Fetches each key that memory lacks and a store has."""
-    def lease(self, name: _Text, keys: Iterable[bytes], time: _Time) -> int:
+    def lease(self, name: str | bytes, keys: Iterable[bytes], time: _Time) -> int:
         """Keeps the leading hits in memory for that time, and returns how many.
 
         It replaces the pool's lease of that name, so no keys end one.

@@ -17,7 +17,7 @@ constexpr int64_t kLeastTags = 1 << 20;
 
 constexpr uint8_t kMostForks = 15;
 
-char Tag(uint32_t fingerprint) { return static_cast<char>(fingerprint); }
+char TagOf(uint32_t fingerprint) { return static_cast<char>(fingerprint); }
 
 // A stretch is named by its first page's fingerprint. Of what is left after a split only the tags
 // are known, so that is named by the page before it and its first tag.
@@ -96,7 +96,7 @@ std::optional<float> UseHistory::HitDensity(StretchId id, uint32_t time) const {
 StretchId UseHistory::Find(absl::Span<const uint32_t> fingerprints, int32_t at) const {
   auto found = by_name_.find(fingerprints[at]);
   if (found == by_name_.end() && at > 0) {
-    found = by_name_.find(NameOfRest(fingerprints[at - 1], Tag(fingerprints[at])));
+    found = by_name_.find(NameOfRest(fingerprints[at - 1], TagOf(fingerprints[at])));
   }
   return found == by_name_.end() ? kNoStretch : found->second;
 }
@@ -110,7 +110,7 @@ std::optional<UseHistory::Match> UseHistory::Claim(absl::Span<const uint32_t> fi
   std::string& tags = stretch.tags;
   const size_t limit = std::min(tags.size(), fingerprints.size() - at);
   size_t same = 0;
-  while (same < limit && tags[same] == Tag(fingerprints[at + same])) ++same;
+  while (same < limit && tags[same] == TagOf(fingerprints[at + same])) ++same;
   if (same == 0) return std::nullopt;
 
   // The wait ended when the request began, though that is known only now.
@@ -181,7 +181,7 @@ StretchId UseHistory::Add(absl::Span<const uint32_t> fingerprints, const Past& p
   }
   Stretch& stretch = stretches_[id];
   stretch.tags = std::string(fingerprints.size(), 0);
-  std::transform(fingerprints.begin(), fingerprints.end(), stretch.tags.begin(), Tag);
+  std::transform(fingerprints.begin(), fingerprints.end(), stretch.tags.begin(), TagOf);
   stretch.weight = weight;
   stretch.past = past;
   stretch.past.time = now_;

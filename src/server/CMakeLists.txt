@@ -12,7 +12,7 @@ add_custom_target(kvtier-protocol DEPENDS ${generated}/protocol_generated.h)
 add_dependencies(kvtier kvtier-protocol)
 target_include_directories(kvtier SYSTEM PRIVATE ${generated} ${KVTIER_FLATBUFFERS_INCLUDE_DIR})
 
-target_sources(kvtier PRIVATE open_store.cc wire/connection.cc wire/descriptor.cc wire/messages.cc)
+target_sources(kvtier PRIVATE open_store.cc wire/message_socket.cc wire/descriptor.cc wire/messages.cc)
 target_sources(kvtier PRIVATE service/account.cc service/arena.cc service/dialogue.cc
   service/exit_watch.cc service/hit_estimator.cc service/leases.cc service/listener.cc
   service/open_fetches.cc service/pool_plan.cc service/pool_set.cc service/reception.cc

@@ -20,12 +20,12 @@ struct PlanePair {
 // What holds for all planes of one pool.
 struct PoolShape {
   int64_t pages = 0;
-  // What the caller calls the first of them.
-  int64_t first_id = 0;
   // The rows of a page are one piece.
   bool contiguous_pages = true;
   // The first row of a page is one token stride after the last row of the page before.
   bool linear_slots = true;
+  // What the caller calls the first page.
+  int64_t first_id = 0;
 };
 
 // All that the planner knows of a pair of pools.

@@ -16,7 +16,6 @@ namespace kvtier::test {
 namespace {
 
 constexpr int kPageSize = 16;
-constexpr absl::Duration kForEver = absl::InfiniteDuration();
 // No call ends by its deadline, so a test that waits for a silent server fails.
 constexpr absl::Duration kNoTimeout = absl::Hours(1);
 

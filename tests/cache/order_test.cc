@@ -8,8 +8,6 @@
 namespace kvtier::test {
 namespace {
 
-constexpr absl::Duration kAWhile = absl::Milliseconds(25);
-
 class CacheOrder : public OnEachDevice {
  protected:
   void Create(const CacheSpec& spec = {}) {

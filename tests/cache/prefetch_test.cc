@@ -8,8 +8,6 @@ namespace kvtier::test {
 namespace {
 
 constexpr absl::Duration kNow = absl::ZeroDuration();
-constexpr absl::Duration kAWhile = absl::Milliseconds(25);
-constexpr absl::Duration kForEver = absl::InfiniteDuration();
 
 class Prefetches : public CacheStorage {
  protected:

@@ -12,8 +12,6 @@
 namespace kvtier::test {
 namespace {
 
-constexpr absl::Duration kAWhile = absl::Milliseconds(25);
-
 // Stream order holds when the device refuses a call, too.
 class CacheOrderAfterARefusal : public ::testing::Test {
  protected:

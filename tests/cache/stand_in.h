@@ -9,6 +9,9 @@
 
 namespace kvtier::test {
 
+inline constexpr absl::Duration kAWhile = absl::Milliseconds(25);
+inline constexpr absl::Duration kForEver = absl::InfiniteDuration();
+
 using Tokens = std::vector<Token>;
 
 // `count` tokens that no other `topic` has.

@@ -11,9 +11,6 @@ namespace {
 
 using Code = absl::StatusCode;
 
-constexpr absl::Duration kAWhile = absl::Milliseconds(25);
-constexpr absl::Duration kForEver = absl::InfiniteDuration();
-
 KVTIER_TEST_ON_EACH_DEVICE(CacheStorage);
 
 TEST_P(CacheStorage, AHitSpansAllThreeTiersAndNoPageIsStoredTwice) {

@@ -21,18 +21,18 @@ constexpr int kKeys = 48;
 
 class Input {
  public:
-  explicit Input(Connection::Bytes bytes) : rest_(bytes) {}
+  explicit Input(MessageSocket::Bytes bytes) : rest_(bytes) {}
 
   bool empty() const { return rest_.empty(); }
   int Below(int end) { return empty() ? 0 : Take(1)[0] % end; }
   std::vector<uint8_t> Take(size_t most) {
-    const Connection::Bytes taken = rest_.subspan(0, most);
+    const MessageSocket::Bytes taken = rest_.subspan(0, most);
     rest_.remove_prefix(taken.size());
     return {taken.begin(), taken.end()};
   }
 
  private:
-  Connection::Bytes rest_;
+  MessageSocket::Bytes rest_;
 };
 
 // It has every key whose number is not a multiple of 8.
@@ -125,14 +125,14 @@ class Client {
   std::vector<int32_t> reserved_;
 };
 
-void FuzzFraming(Connection::Bytes bytes) {
+void FuzzFraming(MessageSocket::Bytes bytes) {
   int ends[2];
   REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-  Connection connection{Descriptor(ends[0]), kLongestRequest};
+  MessageSocket connection{Descriptor(ends[0]), kLongestRequest};
   send(Descriptor(ends[1]).fd(), bytes.data(), bytes.size(), MSG_DONTWAIT);
   size_t received = 0;
   while (true) {
-    const absl::StatusOr<Connection::Bytes> message = connection.Receive(absl::InfiniteFuture());
+    const absl::StatusOr<MessageSocket::Bytes> message = connection.Receive(absl::InfiniteFuture());
     if (!message.ok()) return;
     received += sizeof(uint64_t);
     REQUIRE(*message == bytes.subspan(received, message->size()));

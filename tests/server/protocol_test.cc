@@ -14,8 +14,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
 namespace kvtier::test {
 namespace {
 
-using internal::Connection;
 using internal::Descriptor;
+using internal::MessageSocket;
 using internal::RequestFor;
 using internal::Verb;
 using internal::WireReply;
@@ -27,7 +27,7 @@ absl::Time Ample() { return absl::Now() + kPatient; }
 class Protocol : public WithServer {
  protected:
   struct Raw {
-    Connection connection;
+    MessageSocket connection;
     Descriptor token;
 
     WireReply Call(const WireRequest& request) {
@@ -98,7 +98,7 @@ TEST_F(Protocol, CutOversizedAndRandomMessagesHarmOnlyTheirSender) {
         internal::StatusOf(Must(internal::ParseReply(Must(random.connection.Receive(Ample()))))),
         {"malformed"}));
   }
-  Connection stranger = Must(Connection::Dial(socket_, kMiB));
+  MessageSocket stranger = Must(MessageSocket::Dial(socket_, kMiB));
   ASSERT_OK(stranger.Send({RandomBytes(8, 1)}, Ample()));
   EXPECT_TRUE(Fails(stranger.Receive(Ample()), Code::kUnavailable));
   EXPECT_EQ(Read(cache, Topic(1, 16)), 16);
@@ -107,7 +107,7 @@ TEST_F(Protocol, CutOversizedAndRandomMessagesHarmOnlyTheirSender) {
 TEST_F(Protocol, AnotherVersionIsToldThisOneAndNamesBoth) {
   for (const uint8_t version : {0, 2}) {
     const Bytes greeting = {'k', 'v', 't', 'i', 'e', 'r', version, 0};
-    Connection client = Must(Connection::Dial(socket_, kMiB));
+    MessageSocket client = Must(MessageSocket::Dial(socket_, kMiB));
     ASSERT_OK(client.Send({greeting}, Ample()));
     EXPECT_EQ(Must(internal::ReceiveGreeting(client, Ample())), 1);
     EXPECT_TRUE(Fails(client.Receive(Ample()), Code::kUnavailable));
@@ -116,7 +116,7 @@ TEST_F(Protocol, AnotherVersionIsToldThisOneAndNamesBoth) {
     const std::jthread other_server([&] {
       pollfd wait = {listener->fd(), POLLIN, 0};
       internal::Poll({&wait, 1}, Ample());
-      Connection server(Descriptor(accept(listener->fd(), nullptr, nullptr)), kMiB);
+      MessageSocket server(Descriptor(accept(listener->fd(), nullptr, nullptr)), kMiB);
       Must(server.Receive(Ample()));
       Must(server.Send({greeting}, Ample()));
     });

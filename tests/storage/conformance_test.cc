@@ -11,8 +11,6 @@
 namespace kvtier::test {
 namespace {
 
-constexpr int64_t kPage = 72 * kKiB;
-
 class EveryStore : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {

@@ -22,8 +22,6 @@ namespace {
 namespace fs = std::filesystem;
 using internal::FileCalls;
 
-constexpr int64_t kPage = 64 * kKiB;
-
 // Runs `work` in a process of its own, whose exit code says whether it returned true.
 pid_t StartChild(const std::function<bool()>& work) {
   ContentOf("", 0);  // Made once, not in each child.
@@ -95,7 +93,7 @@ TEST_F(DiskFaults, EveryPageIsWholeOrAbsentAfterEachOf200Kills) {
   constexpr int kGroups = 15;
   cap_ = 2 * kMiB;
   const auto keys_of = [](int step) { return MakeKeys(3, absl::StrCat(step % kGroups, "/")); };
-  const auto bytes_of = [](int step) { return step % kGroups == 0 ? 700 : kPage + 100; };
+  const auto bytes_of = [](int step) { return step % kGroups == 0 ? 700 : kDiskPage + 100; };
   void* shared = mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   std::atomic<int>& done = *new (shared) std::atomic<int>(100);
 
@@ -177,10 +175,11 @@ TEST_F(DiskFaults, AKillWhileReplacingLeavesOnlyTheNewPage) {
       if (bytes == std::string(128, 0)) raise(SIGKILL);
       return pwritev(fd, parts, count, offset);
     }});
-    return Put(store_, {"a"}, kPage) == "+" && Put(store_, {"a"}, kPage, {.version = 1}) == "+";
+    return Put(store_, {"a"}, kDiskPage) == "+" &&
+           Put(store_, {"a"}, kDiskPage, {.version = 1}) == "+";
   }));
   Open();
-  EXPECT_EQ(Get(store_, {"a"}, kPage, {.version = 1}), "+");
+  EXPECT_EQ(Get(store_, {"a"}, kDiskPage, {.version = 1}), "+");
   ASSERT_EQ(Erase(store_, {"a"}), "+");
   Open();
   EXPECT_EQ(Contains(store_, {"a"}), "-");
@@ -192,24 +191,24 @@ TEST_F(DiskFaults, AFileCutByOneByteLosesOnePage) {
     fs::remove_all(directory_.path());
     Open();
     const Keys keys = MakeKeys(3);
-    ASSERT_EQ(Put(store_, keys, kPage), "+++");
+    ASSERT_EQ(Put(store_, keys, kDiskPage), "+++");
     fs::resize_file(directory_ / "segment-0", fs::file_size(directory_ / "segment-0") - 1);
     if (!while_open) Open();
-    EXPECT_EQ(Get(store_, keys, kPage), "++-");
-    EXPECT_EQ(Put(store_, {keys[2]}, kPage), "+");
-    EXPECT_EQ(Get(store_, keys, kPage), "+++");
+    EXPECT_EQ(Get(store_, keys, kDiskPage), "++-");
+    EXPECT_EQ(Put(store_, {keys[2]}, kDiskPage), "+");
+    EXPECT_EQ(Get(store_, keys, kDiskPage), "+++");
   }
 }
 
 TEST_F(DiskFaults, AFlippedByteLosesOnePageForGood) {
   Open();
   const Keys keys = {"first", "second", "third"};
-  ASSERT_EQ(Put(store_, keys, kPage), "+++");
+  ASSERT_EQ(Put(store_, keys, kDiskPage), "+++");
   store_.reset();
   Flip(ContentOf("first", 32), 50000);
   Flip("second", 5);  // In the index, where it now reads "secone".
   Open();
-  EXPECT_EQ(Get(store_, {"first", "second", "secone", "third"}, kPage), "---+");
+  EXPECT_EQ(Get(store_, {"first", "second", "secone", "third"}, kDiskPage), "---+");
   EXPECT_NE(log_.text().find("checksum"), std::string::npos);
   EXPECT_EQ(Contains(store_, keys), "--+");
   Open();
@@ -218,11 +217,11 @@ TEST_F(DiskFaults, AFlippedByteLosesOnePageForGood) {
 
 TEST_F(DiskFaults, ADamagedSegmentHeaderLosesThatSegment) {
   Open();
-  ASSERT_EQ(Put(store_, MakeKeys(5), kPage), "+++++");
+  ASSERT_EQ(Put(store_, MakeKeys(5), kDiskPage), "+++++");
   store_.reset();
   Flip("KVTIERSG", 12);
   Open();
-  EXPECT_EQ(Get(store_, MakeKeys(5), kPage), "---++");
+  EXPECT_EQ(Get(store_, MakeKeys(5), kDiskPage), "---++");
   EXPECT_FALSE(fs::exists(directory_ / "segment-0"));
 }
 
@@ -231,29 +230,29 @@ TEST_F(DiskFaults, CleaningUpABadPageSparesItsReplacement) {
   OpenWith({.read = [&](int fd, const iovec* parts, int count, off_t offset) {
     const ssize_t result = preadv(fd, parts, count, offset);
     if (std::exchange(replace, false)) {
-      EXPECT_EQ(Put(store_, {"a"}, kPage), "+");
+      EXPECT_EQ(Put(store_, {"a"}, kDiskPage), "+");
     }
     return result;
   }});
-  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"a"}, kDiskPage), "+");
   Flip(ContentOf("a", 32), 0);
   replace = true;
-  EXPECT_EQ(Get(store_, {"a"}, kPage), "-");
-  EXPECT_EQ(Get(store_, {"a"}, kPage), "+");
+  EXPECT_EQ(Get(store_, {"a"}, kDiskPage), "-");
+  EXPECT_EQ(Get(store_, {"a"}, kDiskPage), "+");
   Open();
-  EXPECT_EQ(Get(store_, {"a"}, kPage), "+");
+  EXPECT_EQ(Get(store_, {"a"}, kDiskPage), "+");
 }
 
 TEST_F(DiskFaults, FailedWritesSpareTheRestAndLeakNoCell) {
   OpenWith({.write = [](int fd, const iovec* parts, int count, off_t offset) -> ssize_t {
     const std::string_view bytes(static_cast<char*>(parts[0].iov_base), parts[0].iov_len);
-    if (bytes == ContentOf("key2", kPage)) return FailWith(ENOSPC);
+    if (bytes == ContentOf("key2", kDiskPage)) return FailWith(ENOSPC);
     if (bytes.size() == 128 && bytes.substr(32).starts_with("key4")) return FailWith(EIO);
     return pwritev(fd, parts, count, offset);
   }});
   const Keys keys = MakeKeys(20);
-  EXPECT_EQ(Put(store_, keys, kPage), "++F+U" + All('+', 15));
-  EXPECT_EQ(Get(store_, keys, kPage), "++-+-" + All('+', 15));
+  EXPECT_EQ(Put(store_, keys, kDiskPage), "++F+U" + All('+', 15));
+  EXPECT_EQ(Get(store_, keys, kDiskPage), "++-+-" + All('+', 15));
   EXPECT_EQ(Put(store_, {"all of it"}, cap_ - 64 * kKiB), "+");
 }
 
@@ -274,13 +273,13 @@ TEST_F(DiskFaults, AFailingDiskIsFullOrUnavailableWhateverItsError) {
                                            {ETIMEDOUT, 'U'}};
   for (const auto& [each, letter] : failures) {
     error = each;  // While there is no segment yet.
-    EXPECT_EQ(Put(store_, {"a"}, kPage), All(letter, 1)) << each;
+    EXPECT_EQ(Put(store_, {"a"}, kDiskPage), All(letter, 1)) << each;
   }
   for (const auto& [each, letter] : failures) {
     error = 0;
-    ASSERT_EQ(Put(store_, {"a", "b"}, kPage), "++");
+    ASSERT_EQ(Put(store_, {"a", "b"}, kDiskPage), "++");
     error = each;
-    EXPECT_EQ(Put(store_, {"c"}, kPage) + Get(store_, {"a"}, kPage) + Erase(store_, {"b"}),
+    EXPECT_EQ(Put(store_, {"c"}, kDiskPage) + Get(store_, {"a"}, kDiskPage) + Erase(store_, {"b"}),
               All(letter, 3))
         << each;
   }
@@ -291,7 +290,7 @@ TEST_F(DiskFaults, AnErasureThatSucceedsOnTheSecondTryLasts) {
   OpenWith({.write = [&](int fd, const iovec* parts, int count, off_t offset) -> ssize_t {
     return std::exchange(fail, false) ? FailWith(EIO) : pwritev(fd, parts, count, offset);
   }});
-  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"a"}, kDiskPage), "+");
   fail = true;
   ASSERT_EQ(Erase(store_, {"a"}), "U");
   ASSERT_EQ(Erase(store_, {"a"}), "+");
@@ -302,7 +301,7 @@ TEST_F(DiskFaults, AnErasureThatSucceedsOnTheSecondTryLasts) {
 TEST_F(DiskFaults, ADirectoryRemovedWhileOpenIsUnavailable) {
   Open();
   fs::remove_all(directory_.path());
-  EXPECT_EQ(Put(store_, {"a"}, kPage), "U");
+  EXPECT_EQ(Put(store_, {"a"}, kDiskPage), "U");
 }
 
 TEST_F(DiskFaults, ADiskSmallerThanTheCapIsUsedAsFarAsItGoes) {
@@ -311,11 +310,11 @@ TEST_F(DiskFaults, ADiskSmallerThanTheCapIsUsedAsFarAsItGoes) {
     if (directory_.Bytes() + bytes > disk_bytes) return FailWith(ENOSPC);
     return fallocate(fd, mode, offset, bytes);
   }});
-  EXPECT_EQ(Put(store_, {"a"}, kPage), "F");
+  EXPECT_EQ(Put(store_, {"a"}, kDiskPage), "F");
   EXPECT_FALSE(fs::exists(directory_ / "segment-0"));
   disk_bytes = 300 * kKiB;  // A whole segment, and one of a single cell.
-  for (const std::string& key : MakeKeys(6)) ASSERT_EQ(Put(store_, {key}, kPage), "+");
-  EXPECT_EQ(Get(store_, MakeKeys(6), kPage), "--++++");
+  for (const std::string& key : MakeKeys(6)) ASSERT_EQ(Put(store_, {key}, kDiskPage), "+");
+  EXPECT_EQ(Get(store_, MakeKeys(6), kDiskPage), "--++++");
 }
 
 TEST_F(DiskFaults, WorksOnAFileSystemWithoutDirectIoOrPreallocation) {
@@ -328,8 +327,8 @@ TEST_F(DiskFaults, WorksOnAFileSystemWithoutDirectIoOrPreallocation) {
                             offset);
             },
             .allocate = [](int, int, off_t, off_t) { return FailWith(EOPNOTSUPP); }});
-  EXPECT_EQ(Put(store_, MakeKeys(5), kPage + 7), "+++++");
-  EXPECT_EQ(Get(store_, MakeKeys(5), kPage + 7), "+++++");
+  EXPECT_EQ(Put(store_, MakeKeys(5), kDiskPage + 7), "+++++");
+  EXPECT_EQ(Get(store_, MakeKeys(5), kDiskPage + 7), "+++++");
 }
 
 TEST_F(DiskFaults, WorksInAContainerThatForbidsIoUring) {
@@ -338,7 +337,7 @@ TEST_F(DiskFaults, WorksInAContainerThatForbidsIoUring) {
       if (!FailOnThisThread(forbidden, EPERM)) _exit(77);
       Open();
       const Keys keys = MakeKeys(5, std::to_string(forbidden));
-      return Put(store_, keys, kPage) == "+++++" && Get(store_, keys, kPage) == "+++++";
+      return Put(store_, keys, kDiskPage) == "+++++" && Get(store_, keys, kDiskPage) == "+++++";
     }));
     if (WEXITSTATUS(status) == 77) GTEST_SKIP() << "this system has no seccomp filters";
     EXPECT_EQ(status, 0) << forbidden;
@@ -358,11 +357,11 @@ TEST_F(DiskFaults, IoUringIsUsedAgainAfterAShortage) {
   };
   const auto reads_through_ring = [&] {
     plain_reads = 0;
-    EXPECT_EQ(Get(store_, {"a"}, kPage), "+");
+    EXPECT_EQ(Get(store_, {"a"}, kDiskPage), "+");
     return plain_reads == 0;
   };
   open();
-  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"a"}, kDiskPage), "+");
   if (!reads_through_ring()) GTEST_SKIP() << "there is no io_uring or no direct I/O here";
   for (const auto& shortage :
        {std::pair(__NR_io_uring_enter, EAGAIN), std::pair(__NR_io_uring_setup, EMFILE)}) {
@@ -384,7 +383,7 @@ TEST_F(DiskFaults, TheStoresOwnBufferForDirectIoIsNotCopiedByAFork) {
     if (count == 2) tail = static_cast<char*>(parts[1].iov_base);
     return pwritev(fd, parts, count, offset);
   }});
-  ASSERT_EQ(Put(store_, {"a"}, kPage + 1), "+");
+  ASSERT_EQ(Put(store_, {"a"}, kDiskPage + 1), "+");
   if (tail == nullptr) GTEST_SKIP() << "there is no direct I/O here";
   *tail = 0;
   StatusOf(StartChild([&] { return ++*tail == 1; }));
@@ -404,12 +403,12 @@ TEST_F(DiskFaults, AForkedChildNeitherKeepsTheLockNorGivesItAway) {
 
 TEST_F(DiskFaults, AForkedChildThatDropsTheStoreLeavesItsIndexAlone) {
   Open();
-  ASSERT_EQ(Put(store_, {"erased"}, kPage), "+");
-  ASSERT_EQ(Get(store_, {"erased"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"erased"}, kDiskPage), "+");
+  ASSERT_EQ(Get(store_, {"erased"}, kDiskPage), "+");
   const pid_t child = StartChild([&] { return raise(SIGSTOP), store_.reset(), true; });
   ASSERT_TRUE(WIFSTOPPED(StatusOf(child, WUNTRACED)));
   EXPECT_EQ(Erase(store_, {"erased"}), "+");
-  EXPECT_EQ(Put(store_, {"in its cell"}, kPage), "+");
+  EXPECT_EQ(Put(store_, {"in its cell"}, kDiskPage), "+");
   kill(child, SIGCONT);
   ASSERT_EQ(StatusOf(child), 0);
   Open();
@@ -422,16 +421,16 @@ TEST_F(DiskFaults, CallsGoOnWhileASegmentIsBeingCreated) {
     if (meanwhile) std::exchange(meanwhile, nullptr)();
     return fallocate(fd, mode, offset, bytes);
   }});
-  ASSERT_EQ(Put(store_, MakeKeys(3), kPage), "+++");
+  ASSERT_EQ(Put(store_, MakeKeys(3), kDiskPage), "+++");
   std::future<std::string> others;
   meanwhile = [&] {
     others = std::async(std::launch::async, [&] {
-      return Get(store_, MakeKeys(3), kPage) +
-             Put(store_, {"hasty"}, kPage, {.timeout = absl::Milliseconds(5)});
+      return Get(store_, MakeKeys(3), kDiskPage) +
+             Put(store_, {"hasty"}, kDiskPage, {.timeout = absl::Milliseconds(5)});
     });
     EXPECT_EQ(others.wait_for(std::chrono::seconds(30)), std::future_status::ready);
   };
-  EXPECT_EQ(Put(store_, {"fourth"}, kPage), "+");
+  EXPECT_EQ(Put(store_, {"fourth"}, kDiskPage), "+");
   EXPECT_EQ(others.get(), "+++D");
 }
 
@@ -443,8 +442,8 @@ TEST_F(DiskFaults, ASlowDiskGetsNothingMoreAfterTheDeadline) {
     absl::SleepFor(timeout);
     return preadv(fd, parts, count, offset);
   }});
-  ASSERT_EQ(Put(store_, MakeKeys(5), kPage), "+++++");
-  EXPECT_EQ(Get(store_, MakeKeys(5), kPage, {.timeout = timeout}).substr(1), "DDDD");
+  ASSERT_EQ(Put(store_, MakeKeys(5), kDiskPage), "+++++");
+  EXPECT_EQ(Get(store_, MakeKeys(5), kDiskPage, {.timeout = timeout}).substr(1), "DDDD");
   EXPECT_LE(reads, 1);
 }
 

@@ -16,8 +16,6 @@ namespace fs = std::filesystem;
 using Code = absl::StatusCode;
 using ::testing::HasSubstr;
 
-constexpr int64_t kPage = 64 * kKiB;
-
 class DiskOperator : public ::testing::Test {
  protected:
   absl::StatusOr<Store> TryOpen(int64_t bytes) {
@@ -32,7 +30,7 @@ class DiskOperator : public ::testing::Test {
   }
 
   // How many of the pages are hits. The others must be misses.
-  int64_t CountHits(const Keys& keys, int64_t bytes = kPage) const {
+  int64_t CountHits(const Keys& keys, int64_t bytes = kDiskPage) const {
     const std::string found = Get(store_, keys, bytes);
     EXPECT_EQ(found.find_first_not_of("+-"), std::string::npos) << found;
     return std::ranges::count(found, '+');
@@ -48,15 +46,15 @@ TEST_F(DiskOperator, ASizeInAUrlIsSpeltAsInAFlag) {
        {std::pair{"1G", kGiB}, {"1g", kGiB}, {"512M", 512 * kMiB}, {"16MiB", 16 * kMiB}}) {
     const TempDirectory directory;
     const Store store = Must(OpenStore(absl::StrCat("file://", directory.path(), "?size=", size)));
-    ASSERT_EQ(Put(store, {"a"}, kPage), "+");
-    EXPECT_NEAR(directory.Bytes(), bytes / 16.0, 2 * kPage) << size;  // One segment.
+    ASSERT_EQ(Put(store, {"a"}, kDiskPage), "+");
+    EXPECT_NEAR(directory.Bytes(), bytes / 16.0, 2 * kDiskPage) << size;  // One segment.
   }
 }
 
 TEST_F(DiskOperator, ShrinkingSaysWhatItDeletes) {
   Open(32 * kMiB);
   const Keys keys = MakeKeys(250);
-  ASSERT_EQ(Put(store_, keys, kPage), All('+', 250));
+  ASSERT_EQ(Put(store_, keys, kDiskPage), All('+', 250));
   Open(20 * kMiB);
   EXPECT_THAT(log_.text(), ::testing::Not(HasSubstr("deleted")));
   int64_t pages = 250;
@@ -76,9 +74,9 @@ TEST_F(DiskOperator, ShrinkingSaysWhatItDeletes) {
 
 TEST_F(DiskOperator, AStoreEmptiedWhileOpenOpensAgain) {
   Open(16 * kMiB);
-  ASSERT_EQ(Put(store_, MakeKeys(20, "old"), kPage), All('+', 20));
+  ASSERT_EQ(Put(store_, MakeKeys(20, "old"), kDiskPage), All('+', 20));
   RemoveFiles();
-  ASSERT_EQ(Put(store_, MakeKeys(80), kPage), All('+', 80));
+  ASSERT_EQ(Put(store_, MakeKeys(80), kDiskPage), All('+', 80));
   EXPECT_TRUE(fs::exists(directory_ / "kvtier-store"));
   Open(16 * kMiB);
   EXPECT_EQ(CountHits(MakeKeys(20, "old")), 0);
@@ -87,7 +85,7 @@ TEST_F(DiskOperator, AStoreEmptiedWhileOpenOpensAgain) {
 
 TEST_F(DiskOperator, AFullStoreThatIsEmptiedLetsGoOfItsFilesAndFillsNewOnes) {
   Open(4 * kMiB);
-  ASSERT_TRUE(Put(store_, MakeKeys(100, "old"), kPage).ends_with('F'));
+  ASSERT_TRUE(Put(store_, MakeKeys(100, "old"), kDiskPage).ends_with('F'));
   RemoveFiles();
   WaitUntil("the store has noticed", [&] { return Contains(store_, {"old0"}) == "-"; });
   EXPECT_THAT(log_.warnings(), HasSubstr(directory_.path() + " were removed"));
@@ -95,7 +93,7 @@ TEST_F(DiskOperator, AFullStoreThatIsEmptiedLetsGoOfItsFilesAndFillsNewOnes) {
     std::error_code ignored;
     EXPECT_FALSE(fs::read_symlink(entry, ignored).string().starts_with(directory_ / "segment"));
   }
-  ASSERT_EQ(Put(store_, MakeKeys(50), kPage), All('+', 50));
+  ASSERT_EQ(Put(store_, MakeKeys(50), kDiskPage), All('+', 50));
   Open(4 * kMiB);
   EXPECT_EQ(CountHits(MakeKeys(50)), 50);
 }
@@ -113,7 +111,7 @@ TEST_F(DiskOperator, DroppingARemovedSegmentSparesTheOneThatTookItsName) {
 TEST_F(DiskOperator, FilesRemovedUnderLoadCostOnlyMisses) {
   Open(2 * kMiB);
   std::vector<std::jthread> threads;
-  for (const int64_t bytes : {kPage, kPage, int64_t{500}}) {
+  for (const int64_t bytes : {kDiskPage, kDiskPage, int64_t{500}}) {
     threads.emplace_back([this, bytes](const std::stop_token& stop) {
       for (int i = 0; !stop.stop_requested(); ++i) {
         const Keys keys = MakeKeys(4, absl::StrCat(bytes, "/", i % 20, "/"));
@@ -128,8 +126,8 @@ TEST_F(DiskOperator, FilesRemovedUnderLoadCostOnlyMisses) {
   }
   threads.clear();
   WaitUntil("the store is whole again", [&] {
-    return Put(store_, {"all of it"}, 2 * kMiB - kPage) == "+" && directory_.Bytes() > kMiB &&
-           CountHits({"all of it"}, 2 * kMiB - kPage) == 1;
+    return Put(store_, {"all of it"}, 2 * kMiB - kDiskPage) == "+" && directory_.Bytes() > kMiB &&
+           CountHits({"all of it"}, 2 * kMiB - kDiskPage) == 1;
   });
   EXPECT_LE(directory_.Bytes(), 2 * kMiB);
   EXPECT_OK(TryOpen(2 * kMiB));
@@ -137,7 +135,7 @@ TEST_F(DiskOperator, FilesRemovedUnderLoadCostOnlyMisses) {
 
 TEST_F(DiskOperator, SegmentsWithoutTheFormatFileAreAStoreUnlessSomethingElseIsThere) {
   Open(4 * kMiB);
-  ASSERT_EQ(Put(store_, MakeKeys(5), kPage), "+++++");
+  ASSERT_EQ(Put(store_, MakeKeys(5), kDiskPage), "+++++");
   store_.reset();
   fs::remove(directory_ / "kvtier-store");
   for (const char* name : {"segment-9", "notes"}) {
@@ -160,7 +158,7 @@ TEST_F(DiskOperator, SomebodysFileInAnEmptiedStoreIsNeverTakenForALeftover) {
   RemoveFiles();
   WriteFile(directory_ / "segment-0", "somebody's film");
   const auto before = directory_.Files();
-  Pages page(1, kPage);
+  Pages page(1, kDiskPage);
   EXPECT_TRUE(Fails(store_->Put({{"a", page[0]}}, Ample())[0], Code::kUnavailable, {"segment-0"}));
   EXPECT_TRUE(Fails(TryOpen(4 * kMiB), Code::kFailedPrecondition, {"segment-0"}));
   EXPECT_TRUE(directory_.Files() == before);
@@ -168,14 +166,14 @@ TEST_F(DiskOperator, SomebodysFileInAnEmptiedStoreIsNeverTakenForALeftover) {
 
 TEST_F(DiskOperator, ARemovedDirectoryCostsMissesAndAnErrorUntilTheStoreIsReopened) {
   Open(4 * kMiB);
-  ASSERT_EQ(Put(store_, {"old"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"old"}, kDiskPage), "+");
   fs::remove_all(directory_.path());
-  WaitUntil("the store has noticed", [&] { return Get(store_, {"old"}, kPage) == "-"; });
-  Pages page(1, kPage);
+  WaitUntil("the store has noticed", [&] { return Get(store_, {"old"}, kDiskPage) == "-"; });
+  Pages page(1, kDiskPage);
   EXPECT_TRUE(Fails(store_->Put({{"a", page[0]}}, Ample())[0], Code::kUnavailable,
                     {"the directory", "No such file"}));
   Open(4 * kMiB);
-  EXPECT_EQ(Put(store_, {"a"}, kPage), "+");
+  EXPECT_EQ(Put(store_, {"a"}, kDiskPage), "+");
 }
 
 TEST_F(DiskOperator, AFileSizeLimitMakesSegmentsSmaller) {
@@ -194,14 +192,14 @@ TEST_F(DiskOperator, AFileSizeLimitMakesSegmentsSmaller) {
 TEST_F(DiskOperator, SegmentsOverAFileSizeLimitAreReadUntilTheirSpaceIsNeeded) {
   Open(16 * kMiB);
   const Keys old_keys = MakeKeys(40, "old");
-  ASSERT_EQ(Put(store_, old_keys, kPage), All('+', 40));
+  ASSERT_EQ(Put(store_, old_keys, kDiskPage), All('+', 40));
   store_.reset();
   fs::resize_file(directory_ / "segment-0", fs::file_size(directory_ / "segment-0") - 1);
   const FileLimit limit(512 * kKiB);
   Open(16 * kMiB);
   EXPECT_EQ(CountHits(old_keys), 39);
   for (int i = 0; i < 30; ++i) {
-    ASSERT_EQ(Put(store_, MakeKeys(10, absl::StrCat(i, "/")), kPage), All('+', 10));
+    ASSERT_EQ(Put(store_, MakeKeys(10, absl::StrCat(i, "/")), kDiskPage), All('+', 10));
   }
   EXPECT_EQ(CountHits(MakeKeys(10, "29/")), 10);
   EXPECT_EQ(CountHits(old_keys), 0);
@@ -209,19 +207,19 @@ TEST_F(DiskOperator, SegmentsOverAFileSizeLimitAreReadUntilTheirSpaceIsNeeded) {
 
 TEST_F(DiskOperator, AFileSizeLimitThatComesLaterKillsNobody) {
   Open(16 * kMiB);
-  ASSERT_EQ(Put(store_, {"a", "b", "damaged"}, kPage), "+++");
-  fs::resize_file(directory_ / "segment-0", 3 * kPage);
+  ASSERT_EQ(Put(store_, {"a", "b", "damaged"}, kDiskPage), "+++");
+  fs::resize_file(directory_ / "segment-0", 3 * kDiskPage);
   const TempDirectory empty;
   std::string answers;
   absl::Status opened;
   {
     // Nothing is asserted in here, since the test's own output may be a file.
     const FileLimit limit(0);
-    answers += Put(store_, MakeKeys(20), kPage);
+    answers += Put(store_, MakeKeys(20), kDiskPage);
     answers += Erase(store_, {"a"});
-    answers += Get(store_, {"b", "damaged"}, kPage);
+    answers += Get(store_, {"b", "damaged"}, kDiskPage);
     Open(16 * kMiB);
-    answers += Get(store_, {"b"}, kPage);
+    answers += Get(store_, {"b"}, kDiskPage);
     store_.reset();
     opened = OpenDiskStore({empty.path(), kMiB}).status();
   }
@@ -237,16 +235,16 @@ TEST_F(DiskOperator, WithoutLocksItWarnsAndEvenTwoWritersGiveNoWrongByte) {
                                             }}));
   };
   for (const int error : {ENOLCK, ENOSYS, EOPNOTSUPP, EBADF}) {
-    EXPECT_EQ(Put(open(error), {"a"}, kPage), "+");
+    EXPECT_EQ(Put(open(error), {"a"}, kDiskPage), "+");
   }
   EXPECT_THAT(log_.warnings(), HasSubstr(directory_.path() + " cannot be locked"));
 
   store_ = open(ENOLCK);
   const Store other = open(ENOLCK);
-  ASSERT_EQ(Put(store_, MakeKeys(10, "mine"), kPage), All('+', 10));
-  ASSERT_EQ(Put(other, MakeKeys(10, "theirs"), kPage), All('+', 10));
+  ASSERT_EQ(Put(store_, MakeKeys(10, "mine"), kDiskPage), All('+', 10));
+  ASSERT_EQ(Put(other, MakeKeys(10, "theirs"), kDiskPage), All('+', 10));
   EXPECT_LT(CountHits(MakeKeys(10, "mine")), 10);
-  EXPECT_EQ(Get(other, MakeKeys(10, "theirs"), kPage), All('+', 10));
+  EXPECT_EQ(Get(other, MakeKeys(10, "theirs"), kDiskPage), All('+', 10));
 }
 
 }  // namespace

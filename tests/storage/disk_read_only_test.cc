@@ -13,8 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 using Code = absl::StatusCode;
 
-constexpr int64_t kPage = 64 * kKiB;
-
 class ReadOnlyDisk : public ::testing::Test {
  protected:
   Store Writer(int64_t bytes = 4 * kMiB) { return Must(OpenDiskStore({directory_.path(), bytes})); }
@@ -35,7 +33,7 @@ class ReadOnlyDisk : public ::testing::Test {
 
 TEST_F(ReadOnlyDisk, ServesPagesAndChangesNothingEvenInADamagedStore) {
   const Keys keys = MakeKeys(9);  // Three to a segment.
-  ASSERT_EQ(Put(Writer(), keys, kPage), All('+', 9));
+  ASSERT_EQ(Put(Writer(), keys, kDiskPage), All('+', 9));
   std::string first = ReadFile(directory_ / "segment-0");
   first[first.find(ContentOf("key0", 32))] ^= 1;
   first[first.find("key1")] ^= 1;
@@ -48,10 +46,10 @@ TEST_F(ReadOnlyDisk, ServesPagesAndChangesNothingEvenInADamagedStore) {
     EXPECT_THAT(log_.text(), ::testing::HasSubstr("size has no effect"));
     EXPECT_TRUE(BuiltIn(reader).read_only());
     EXPECT_EQ(BuiltIn(reader).name(), url_);
-    EXPECT_EQ(Get(reader, keys, kPage), "--+++-+++");
-    EXPECT_EQ(Get(reader, {"key2"}, kPage + 1), "-");
+    EXPECT_EQ(Get(reader, keys, kDiskPage), "--+++-+++");
+    EXPECT_EQ(Get(reader, {"key2"}, kDiskPage + 1), "-");
     EXPECT_EQ(Claim(reader, {"key2", "a", "a"}), "+--");
-    Pages page(1, kPage);
+    Pages page(1, kDiskPage);
     EXPECT_TRUE(Fails(reader->Put({{"a", page[0]}}, Ample())[0], Code::kFailedPrecondition,
                       {directory_.path(), "read-only"}));
     EXPECT_TRUE(Fails(reader->Erase({"key2"}, Ample())[0], Code::kFailedPrecondition));
@@ -60,14 +58,14 @@ TEST_F(ReadOnlyDisk, ServesPagesAndChangesNothingEvenInADamagedStore) {
 }
 
 TEST_F(ReadOnlyDisk, OpensItsFilesOnlyForReading) {
-  ASSERT_EQ(Put(Writer(), {"a"}, kPage), "+");
+  ASSERT_EQ(Put(Writer(), {"a"}, kDiskPage), "+");
   const Store reader = Must(internal::OpenDiskStoreWith(
       {.directory = directory_.path(), .io_uring = false, .read_only = true},
       {.read = [](int fd, const iovec* parts, int count, off_t offset) {
         EXPECT_EQ(fcntl(fd, F_GETFL) & O_ACCMODE, O_RDONLY);
         return preadv(fd, parts, count, offset);
       }}));
-  EXPECT_EQ(Get(reader, {"a"}, kPage), "+");
+  EXPECT_EQ(Get(reader, {"a"}, kDiskPage), "+");
 }
 
 TEST_F(ReadOnlyDisk, RefusesWhatIsMissingOrNoStore) {
@@ -81,29 +79,29 @@ TEST_F(ReadOnlyDisk, RefusesWhatIsMissingOrNoStore) {
 }
 
 TEST_F(ReadOnlyDisk, InAStackItServesReadsAndLeavesWritesToTheOthers) {
-  ASSERT_EQ(Put(Writer(), {"a"}, kPage), "+");
+  ASSERT_EQ(Put(Writer(), {"a"}, kDiskPage), "+");
   const TempDirectory own;
   const Store stack = Must(StackStores({Reader(), Must(OpenDiskStore({own.path(), kMiB}))}));
-  EXPECT_EQ(Put(stack, {"b"}, kPage), "+");
-  EXPECT_EQ(Get(stack, {"a", "b"}, kPage), "++");
+  EXPECT_EQ(Put(stack, {"b"}, kDiskPage), "+");
+  EXPECT_EQ(Get(stack, {"a", "b"}, kDiskPage), "++");
   EXPECT_TRUE(Fails(stack->Erase({"a"}, Ample())[0], Code::kFailedPrecondition, {"read-only"}));
 }
 
 TEST_F(ReadOnlyDisk, FollowsItsWriter) {
   const Store early = Reader();
   Store writer = Writer();
-  ASSERT_EQ(Put(writer, {"a", "b"}, kPage), "++");
+  ASSERT_EQ(Put(writer, {"a", "b"}, kDiskPage), "++");
   Age();
   const Store reader = Reader();
-  EXPECT_EQ(Get(reader, {"a", "b"}, kPage), "++");
-  WaitUntil("the first reader has them", [&] { return Get(early, {"a", "b"}, kPage) == "++"; });
+  EXPECT_EQ(Get(reader, {"a", "b"}, kDiskPage), "++");
+  WaitUntil("the first reader has them", [&] { return Get(early, {"a", "b"}, kDiskPage) == "++"; });
 
-  ASSERT_EQ(Put(writer, {"a"}, kPage, {.version = 1}), "+");
+  ASSERT_EQ(Put(writer, {"a"}, kDiskPage, {.version = 1}), "+");
   ASSERT_EQ(Erase(writer, {"b"}), "+");
-  EXPECT_EQ(Get(reader, {"b"}, kPage), "-");
-  EXPECT_NE(Get(reader, {"a"}, kPage, {.version = 1}), "X");
+  EXPECT_EQ(Get(reader, {"b"}, kDiskPage), "-");
+  EXPECT_NE(Get(reader, {"a"}, kDiskPage, {.version = 1}), "X");
   WaitUntil("it has the new page",
-            [&] { return Get(reader, {"a"}, kPage, {.version = 1}) == "+"; });
+            [&] { return Get(reader, {"a"}, kDiskPage, {.version = 1}) == "+"; });
   WaitUntil("it has forgotten the erased one", [&] { return Contains(reader, {"b"}) == "-"; });
 
   writer.reset();
@@ -116,7 +114,7 @@ TEST_F(ReadOnlyDisk, FollowsItsWriter) {
 
 TEST_F(ReadOnlyDisk, ReadsAgainOnlyTheIndexesThatChanged) {
   const Store writer = Writer();
-  ASSERT_EQ(Put(writer, MakeKeys(10), kPage), All('+', 10));
+  ASSERT_EQ(Put(writer, MakeKeys(10), kDiskPage), All('+', 10));
   Age();
   std::set<fs::path> files;
   const Store reader = Must(internal::OpenDiskStoreWith(
@@ -126,7 +124,7 @@ TEST_F(ReadOnlyDisk, ReadsAgainOnlyTheIndexesThatChanged) {
         return preadv(fd, parts, count, offset);
       }}));
   files.clear();
-  ASSERT_EQ(Put(writer, {"new"}, kPage), "+");
+  ASSERT_EQ(Put(writer, {"new"}, kDiskPage), "+");
   WaitUntil("it has the new page", [&] { return Contains(reader, {"new"}) == "+"; });
   EXPECT_EQ(files, (std::set<fs::path>{"kvtier-store", "segment-3"}));
 }
@@ -149,7 +147,7 @@ TEST_F(ReadOnlyDisk, GivesNoWrongByteWhileItsWriterEvicts) {
   const Store writer = Writer(2 * kMiB);
   const Store reader = Reader();
   const auto keys_of = [](int group) { return MakeKeys(4, absl::StrCat(group, "/")); };
-  const auto bytes_of = [](int group) { return group == 0 ? 700 : kPage + 100; };
+  const auto bytes_of = [](int group) { return group == 0 ? 700 : kDiskPage + 100; };
   std::atomic<int> hits = 0;
   const std::jthread writing([&](const std::stop_token& stop) {
     for (int i = 0; !stop.stop_requested(); ++i) Put(writer, keys_of(i % 9), bytes_of(i % 9));

@@ -13,8 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 using Code = absl::StatusCode;
 
-constexpr int64_t kPage = 64 * kKiB;
-
 class Disk : public ::testing::Test {
  protected:
   absl::StatusOr<Store> TryOpen(int64_t bytes = 4 * kMiB) {
@@ -37,16 +35,16 @@ class Disk : public ::testing::Test {
 TEST_F(Disk, ReopensWarmAndRemembersErasures) {
   Open();
   const Keys keys = MakeKeys(5);
-  ASSERT_EQ(Put(store_, keys, kPage), "+++++");
-  ASSERT_EQ(Put(store_, keys, kPage, {.version = 1}), "+++++");
+  ASSERT_EQ(Put(store_, keys, kDiskPage), "+++++");
+  ASSERT_EQ(Put(store_, keys, kDiskPage, {.version = 1}), "+++++");
   ASSERT_EQ(Erase(store_, {keys[1]}), "+");
   Open();
-  EXPECT_EQ(Get(store_, keys, kPage, {.version = 1}), "+-+++");
+  EXPECT_EQ(Get(store_, keys, kDiskPage, {.version = 1}), "+-+++");
 }
 
 TEST_F(Disk, ReopeningReadsOnlyTheIndex) {
   Open();
-  const Keys keys = Fill(kPage);
+  const Keys keys = Fill(kDiskPage);
   store_.reset();
   int64_t bytes_read = 0;
   const auto count = [&](int fd, const iovec* parts, int size, off_t offset) {
@@ -62,7 +60,8 @@ TEST_F(Disk, ReopeningReadsOnlyTheIndex) {
 
 TEST_F(Disk, TheCapHoldsAndIsWellUsedWhateverThePageSize) {
   Open();
-  for (const int64_t bytes : {kPage, int64_t{3000}, 300 * kKiB + 1, kPage + 1, 3 * kMiB, kPage}) {
+  for (const int64_t bytes :
+       {kDiskPage, int64_t{3000}, 300 * kKiB + 1, kDiskPage + 1, 3 * kMiB, kDiskPage}) {
     const int batch = std::max<int64_t>(1, kMiB / bytes);
     Keys all;
     for (int round = 0; round < 6; ++round) {
@@ -79,44 +78,44 @@ TEST_F(Disk, TheCapHoldsAndIsWellUsedWhateverThePageSize) {
 
 TEST_F(Disk, APageLargerThanTheStoreIsRefusedAndEvictsNothing) {
   Open(kMiB);
-  ASSERT_EQ(Put(store_, {"small"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"small"}, kDiskPage), "+");
   EXPECT_EQ(Put(store_, {"large"}, kMiB), "F");
-  EXPECT_EQ(Get(store_, {"small"}, kPage), "+");
+  EXPECT_EQ(Get(store_, {"small"}, kDiskPage), "+");
 }
 
 TEST_F(Disk, EvictsTheTailOfAPrefixFirstAndWhatWasUsedLast) {
   Open(kMiB);
-  const Keys keys = Fill(kPage);
+  const Keys keys = Fill(kDiskPage);
   const size_t count = keys.size();
   ASSERT_GE(count, 12);
-  ASSERT_EQ(Get(store_, {keys[count - 1]}, kPage), "+");
+  ASSERT_EQ(Get(store_, {keys[count - 1]}, kDiskPage), "+");
   ASSERT_EQ(Contains(store_, {keys[count - 2]}), "+");
   Open(kMiB);  // The order outlives a clean close.
-  ASSERT_EQ(Put(store_, MakeKeys(3, "new"), kPage), "+++");
-  EXPECT_EQ(Get(store_, keys, kPage), All('+', count - 5) + "---++");
+  ASSERT_EQ(Put(store_, MakeKeys(3, "new"), kDiskPage), "+++");
+  EXPECT_EQ(Get(store_, keys, kDiskPage), All('+', count - 5) + "---++");
 }
 
 TEST_F(Disk, PagesOfTheOldSizeStayUntilTheirSpaceIsNeeded) {
   Open();
   const Keys old_keys = MakeKeys(6, "old");
-  ASSERT_EQ(Put(store_, old_keys, kPage), All('+', 6));
+  ASSERT_EQ(Put(store_, old_keys, kDiskPage), All('+', 6));
   Open();
-  EXPECT_EQ(Get(store_, old_keys, 2 * kPage), All('-', 6));
-  ASSERT_EQ(Put(store_, MakeKeys(6, "new"), 2 * kPage), All('+', 6));
-  EXPECT_EQ(Get(store_, old_keys, kPage), All('+', 6));
-  Fill(2 * kPage);
-  EXPECT_EQ(Get(store_, old_keys, kPage), All('-', 6));
+  EXPECT_EQ(Get(store_, old_keys, 2 * kDiskPage), All('-', 6));
+  ASSERT_EQ(Put(store_, MakeKeys(6, "new"), 2 * kDiskPage), All('+', 6));
+  EXPECT_EQ(Get(store_, old_keys, kDiskPage), All('+', 6));
+  Fill(2 * kDiskPage);
+  EXPECT_EQ(Get(store_, old_keys, kDiskPage), All('-', 6));
 }
 
 TEST_F(Disk, ReopensWithAnotherCap) {
   Open();
-  const Keys keys = Fill(kPage);
+  const Keys keys = Fill(kDiskPage);
   Open(8 * kMiB);
-  ASSERT_EQ(Put(store_, MakeKeys(40, "more"), kPage), All('+', 40));
-  EXPECT_EQ(Get(store_, keys, kPage), All('+', keys.size()));
+  ASSERT_EQ(Put(store_, MakeKeys(40, "more"), kDiskPage), All('+', 40));
+  EXPECT_EQ(Get(store_, keys, kDiskPage), All('+', keys.size()));
   Open(kMiB);
   EXPECT_LE(directory_.Bytes(), kMiB);
-  const std::string found = Get(store_, keys, kPage);
+  const std::string found = Get(store_, keys, kDiskPage);
   EXPECT_TRUE(found.starts_with(All('+', 9))) << found;
   EXPECT_EQ(found.find_first_not_of("+-"), std::string::npos) << found;
 }
@@ -125,7 +124,7 @@ TEST_F(Disk, ThreadsWithDifferentPageSizesShareATinyStore) {
   Open(kMiB);
   const CapturedLog log;
   std::vector<std::jthread> threads;
-  for (const int64_t bytes : {kPage, kPage, 200 * kKiB, 900 * kKiB, int64_t{500}}) {
+  for (const int64_t bytes : {kDiskPage, kDiskPage, 200 * kKiB, 900 * kKiB, int64_t{500}}) {
     threads.emplace_back([this, bytes] {
       const Keys keys = MakeKeys(bytes > 500 * kKiB ? 1 : 3, absl::StrCat(bytes, "/"));
       for (int round = 0; round < 40; ++round) {
@@ -146,7 +145,7 @@ TEST_F(Disk, CreatesAPrivateDirectoryOfPrivateFiles) {
   const std::string path = directory_ / "deep/rank 0";
   const mode_t mask = umask(0);
   store_ = Must(OpenStore("file://" + directory_ / "deep/rank%200/?size=1.5MiB"));
-  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"a"}, kDiskPage), "+");
   umask(mask);
   EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_all);
   for (const char* file : {"/kvtier-store", "/segment-0"}) {
@@ -177,7 +176,7 @@ TEST_F(Disk, SomethingElseIsRefusedAndLeftUntouched) {
 
 TEST_F(Disk, AnUnknownVersionIsRefusedAndLeftUntouched) {
   Open();
-  ASSERT_EQ(Put(store_, {"a"}, kPage), "+");
+  ASSERT_EQ(Put(store_, {"a"}, kDiskPage), "+");
   WriteFile(directory_ / "kvtier-store", "kvtier disk store, format 2\nand more\n");
   WriteFile(directory_ / "segment-7", "what format 1 would call a leftover");
   const auto before = directory_.Files();

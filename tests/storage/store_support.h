@@ -22,6 +22,10 @@
 
 namespace kvtier::test {
 
+inline constexpr int64_t kPage = 72 * kKiB;
+// The smallest that takes direct I/O.
+inline constexpr int64_t kDiskPage = 64 * kKiB;
+
 using Keys = std::vector<std::string>;
 using Results = std::vector<absl::Status>;
 using Store = std::shared_ptr<PageStore>;

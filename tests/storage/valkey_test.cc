@@ -15,7 +15,6 @@ using Code = absl::StatusCode;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-constexpr int64_t kPage = 72 * kKiB;
 constexpr absl::Duration kSlack = absl::Seconds(20);
 
 // The name of the key "a" on a server.

@@ -7,8 +7,6 @@ namespace {
 using BadInput = OnEachDevice;
 KVTIER_TEST_ON_EACH_DEVICE(BadInput);
 
-constexpr IndexUnit kSlots = IndexUnit::kSlots;
-
 TEST_P(BadInput, WrongListsAreRefusedByNameAndChangeNothing) {
   Rig rig = Rig::Make(device(), stream(), SmallMha(), 8);
   const auto backup = [&](const Indices& from, const Indices& to,

@@ -12,7 +12,6 @@ namespace kvtier::test {
 namespace {
 
 constexpr bool kOnDevice = true;
-constexpr IndexUnit kSlots = IndexUnit::kSlots;
 
 class Copies : public OnEachDevice {
  protected:

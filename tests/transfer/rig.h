@@ -8,6 +8,8 @@
 
 namespace kvtier::test {
 
+inline constexpr IndexUnit kSlots = IndexUnit::kSlots;
+
 inline constexpr HostLayout kHostLayouts[] = {HostLayout::kPageMajor, HostLayout::kLayerFirst,
                                               HostLayout::kPageFirst, HostLayout::kPageFirstDirect};
 inline constexpr CopyPath kForcedPaths[] = {CopyPath::kDirect, CopyPath::kStaged,

@@ -7,7 +7,7 @@ namespace kvtier {
 namespace internal {
 namespace {
 
-absl::StatusOr<WireReply> Greet(Connection& connection, const WireRequest& request,
+absl::StatusOr<WireReply> Greet(MessageSocket& connection, const WireRequest& request,
                                 absl::Time deadline, int descriptor) {
   KVTIER_RETURN_IF_ERROR(SendGreeting(connection, deadline));
   KVTIER_ASSIGN_OR_RETURN(const int version, ReceiveGreeting(connection, deadline));
@@ -17,7 +17,7 @@ absl::StatusOr<WireReply> Greet(Connection& connection, const WireRequest& reque
                                                       kProtocolVersion));
   }
   KVTIER_RETURN_IF_ERROR(Send(connection, request, deadline, descriptor));
-  KVTIER_ASSIGN_OR_RETURN(const Connection::Bytes reply, connection.Receive(deadline));
+  KVTIER_ASSIGN_OR_RETURN(const MessageSocket::Bytes reply, connection.Receive(deadline));
   return ParseReply(reply);
 }
 
@@ -36,7 +36,7 @@ absl::StatusOr<WireReply> AskOnceReady(const std::string& socket, Verb verb,
 
 absl::StatusOr<Opening> OpenWith(const std::string& socket, const WireRequest& request,
                                  absl::Time deadline, int descriptor) {
-  KVTIER_ASSIGN_OR_RETURN(Connection connection, Connection::Dial(socket, kLongestReply));
+  KVTIER_ASSIGN_OR_RETURN(MessageSocket connection, MessageSocket::Dial(socket, kLongestReply));
   absl::StatusOr<WireReply> reply = Greet(connection, request, deadline, descriptor);
   if (reply.ok()) return Opening{std::move(connection), *std::move(reply)};
   return absl::Status(reply.status().code(),

@@ -10,7 +10,7 @@ namespace kvtier::internal {
 
 // A new connection, and the reply to its first request.
 struct Opening {
-  Connection connection;
+  MessageSocket connection;
   WireReply reply;
 };
 

@@ -15,8 +15,8 @@ namespace {
 // One answer serves all fetches, so that a scheduler that asks about each costs one round trip.
 constexpr absl::Duration kBetweenPolls = absl::Microseconds(200);
 
-WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys, bool each) {
-  WireRequest request = internal::RequestFor(verb, keys);
+WireRequest KeysRequest(Verb verb, absl::Span<const PageKey> keys, bool each) {
+  WireRequest request = RequestFor(verb, keys);
   request.each = each;
   return request;
 }
@@ -93,7 +93,7 @@ absl::StatusOr<std::vector<HostPageId>> Client::Hold(absl::Span<const PageKey> k
                                                      absl::Time deadline) {
   KVTIER_RETURN_IF_ERROR(CheckKeyCount(keys));
   if (keys.empty()) return std::vector<HostPageId>();
-  const WireRequest request = RequestFor(Verb::kHold, keys, each);
+  const WireRequest request = KeysRequest(Verb::kHold, keys, each);
   const MutexLock lock(mutex_);
   KVTIER_ASSIGN_OR_RETURN(WireReply reply, CallLocked(request, deadline));
   std::vector<PageKey> held;
@@ -115,7 +115,7 @@ absl::StatusOr<HostReservation> Client::Reserve(absl::Span<const PageKey> keys,
   const MutexLock lock(mutex_);
   // A key that is reserved twice could be published by the job whose page is gone.
   const absl::Span<const PageKey> fresh = keys.first(reservations_.CountFresh(keys));
-  WireRequest request = RequestFor(Verb::kReserve, fresh, each);
+  WireRequest request = KeysRequest(Verb::kReserve, fresh, each);
   if (parent) request.parent.assign(parent->bytes.begin(), parent->bytes.end());
   std::optional<WireReply> reply = fresh.empty() ? std::nullopt : channel_.Call(request, deadline);
   if (!reply) return HostReservation{.unplaced = std::ssize(keys)};
@@ -132,7 +132,7 @@ absl::StatusOr<HostReservation> Client::Reserve(absl::Span<const PageKey> keys,
 
 absl::Status Client::End(Verb verb, absl::Span<const PageKey> keys, absl::Time deadline) {
   KVTIER_RETURN_IF_ERROR(CheckKeyCount(keys));
-  WireRequest request = internal::RequestFor(verb);
+  WireRequest request = RequestFor(verb);
   const MutexLock lock(mutex_);
   KVTIER_ASSIGN_OR_RETURN(request.entries, verb == Verb::kRelease
                                                ? holds_.Remove(keys, "is not held")
@@ -143,8 +143,8 @@ absl::Status Client::End(Verb verb, absl::Span<const PageKey> keys, absl::Time d
 
 CacheEvents Client::TakeEvents(absl::Time deadline) {
   const MutexLock lock(mutex_);
-  CacheEvents events = UnpackEvents(
-      channel_.Call(internal::RequestFor(Verb::kTakeEvents), deadline).value_or(WireReply()));
+  CacheEvents events =
+      UnpackEvents(channel_.Call(RequestFor(Verb::kTakeEvents), deadline).value_or(WireReply()));
   events.lost += channel_.TakeLostEvents();
   return events;
 }
@@ -157,7 +157,7 @@ void Client::NoteRunning(const WireReply& reply) {
 absl::StatusOr<int64_t> Client::StartFetch(absl::Span<const PageKey> keys, bool each,
                                            absl::Time deadline) {
   KVTIER_RETURN_IF_ERROR(CheckKeyCount(keys));
-  WireRequest request = RequestFor(Verb::kStartFetch, keys, each);
+  WireRequest request = KeysRequest(Verb::kStartFetch, keys, each);
   const MutexLock lock(mutex_);
   request.fetch = next_fetch_++;
   if (!channel_.responsive()) return request.fetch;
@@ -170,21 +170,20 @@ absl::StatusOr<int64_t> Client::StartFetch(absl::Span<const PageKey> keys, bool 
 bool Client::IsFetchDone(int64_t fetch, absl::Time deadline) {
   const MutexLock lock(mutex_);
   if (running_fetches_.contains(fetch) && absl::Now() >= next_poll_) {
-    NoteRunning(
-        channel_.Call(internal::RequestFor(Verb::kPollFetches), deadline).value_or(WireReply()));
+    NoteRunning(channel_.Call(RequestFor(Verb::kPollFetches), deadline).value_or(WireReply()));
   }
   return !running_fetches_.contains(fetch);
 }
 
 void Client::StopFetch(int64_t fetch, absl::Time deadline) {
-  WireRequest request = internal::RequestFor(Verb::kStopFetch);
+  WireRequest request = RequestFor(Verb::kStopFetch);
   request.fetch = fetch;
   const MutexLock lock(mutex_);
   if (open_fetches_.erase(fetch) > 0) channel_.Deliver(std::move(request), deadline);
 }
 
 absl::StatusOr<Client::Pool> Client::OpenPoolLocked(absl::Time deadline) {
-  const std::optional<WireReply> reply = channel_.Call(internal::RequestFor(Verb::kMap), deadline);
+  const std::optional<WireReply> reply = channel_.Call(RequestFor(Verb::kMap), deadline);
   if (!reply) {
     return absl::UnavailableError(
         absl::StrCat("the server on ", joiner().socket(), " has gone or does not answer"));

@@ -72,6 +72,12 @@ absl::StatusOr<Joiner::Joined> Joiner::Try(bool again, bool& worth_waiting) cons
   // Another process may have come and gone meanwhile, and so ended it.
   joined = Knock(again, worth_waiting);
   worth_waiting |= absl::IsUnavailable(joined.status());
+  // One that refuses its only engine ends. A second try with another size must not meet it.
+  const absl::Time end = absl::Now() + kJoinTime;
+  while (!joined.ok() && !worth_waiting && MessageSocket::Dial(socket_, 0).ok() &&
+         absl::Now() < end) {
+    absl::SleepFor(kBetweenTries);
+  }
   return joined;
 }
 

@@ -30,7 +30,7 @@ std::optional<WireReply> Link::Exchange(const WireRequest& request, absl::Time d
 }
 
 std::optional<WireReply> Link::Receive(absl::Time deadline) {
-  const absl::StatusOr<Connection::Bytes> bytes = connection_.Receive(deadline);
+  const absl::StatusOr<MessageSocket::Bytes> bytes = connection_.Receive(deadline);
   absl::StatusOr<WireReply> reply = bytes.ok() ? ParseReply(*bytes) : bytes.status();
   if (!reply.ok()) {
     broken_ = !absl::IsDeadlineExceeded(reply.status());

@@ -15,7 +15,7 @@ namespace kvtier::internal {
 // until then nothing new is asked. Not thread-safe.
 class Link {
  public:
-  explicit Link(Connection connection) : connection_(std::move(connection)) {}
+  explicit Link(MessageSocket connection) : connection_(std::move(connection)) {}
 
   bool broken() const { return broken_; }
   bool behind() const { return awaited_.has_value(); }
@@ -40,7 +40,7 @@ class Link {
   std::optional<WireReply> Receive(absl::Time deadline);
   void GiveBack(Verb verb, const WireReply& reply);
 
-  Connection connection_;
+  MessageSocket connection_;
   std::optional<Verb> awaited_;
   std::deque<WireRequest> backlog_;
   bool broken_ = false;

@@ -60,7 +60,7 @@ std::vector<uint8_t> Erase(const PoolSet& pools, const WireRequest& request) {
 
 }  // namespace
 
-Dialogue::Answer Dialogue::Reply(Connection::Bytes request, Descriptor descriptor) {
+Dialogue::Answer Dialogue::Reply(MessageSocket::Bytes request, Descriptor descriptor) {
   Answer answer;
   const absl::StatusOr<WireRequest> parsed = ParseRequest(request);
   const absl::Status status =

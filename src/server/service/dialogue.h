@@ -24,7 +24,7 @@ class Dialogue {
   ~Dialogue() { LeaveSeat(); }
 
   // `descriptor` came with the request.
-  Answer Reply(Connection::Bytes request, Descriptor descriptor);
+  Answer Reply(MessageSocket::Bytes request, Descriptor descriptor);
   // After the last request: waits until the client can no longer reach the memory, and then takes
   // it out of its attachment. If `stop` rings first, its pages stay as they are.
   void End(const Bell& stop);

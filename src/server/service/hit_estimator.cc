@@ -47,7 +47,7 @@ absl::StatusOr<std::unique_ptr<HitEstimator>> HitEstimator::Create(const PageInd
     models.push_back(std::move(model));
   }
   return std::unique_ptr<HitEstimator>(new HitEstimator(
-      std::move(models), stride, kTurnoversInWindow * std::max(pages, kFewestPages)));
+      std::move(models), stride, kTurnoversInWindow * std::max(pool.pages, kFewestPages)));
 }
 
 void HitEstimator::Add(absl::Span<const PageKey> request) {
@@ -55,11 +55,10 @@ void HitEstimator::Add(absl::Span<const PageKey> request) {
   for (const PageKey& key : request) {
     if (Scramble(key) <= UINT32_MAX / stride_) sample.push_back(key);
   }
-  if (sample.empty()) return;
   const MutexLock lock(mutex_);
-  keys_ += sample.size();
-  for (int i = 0; i < kSizes; ++i) {
-    hits_[i] += models_[i].Lookup(sample);
+  keys_ += request.size();
+  for (int i = 0; i < kSizes && !sample.empty(); ++i) {
+    misses_[i] += stride_ * (std::ssize(sample) - models_[i].Lookup(sample));
     // A key that is listed twice leaves the model as it is.
     if (const absl::StatusOr<Reservation> fresh = models_[i].Reserve(sample); fresh.ok()) {
       models_[i].Publish(fresh->keys).IgnoreError();
@@ -68,13 +67,14 @@ void HitEstimator::Add(absl::Span<const PageKey> request) {
   }
   if (keys_ < window_) return;
   keys_ /= 2;
-  for (double& hits : hits_) hits /= 2;
+  for (double& misses : misses_) misses /= 2;
 }
 
 std::optional<HitRatioEstimate> HitEstimator::estimate() const {
   const MutexLock lock(mutex_);
   if (keys_ == 0) return std::nullopt;
-  return HitRatioEstimate{hits_[0] / keys_, hits_[1] / keys_, hits_[2] / keys_};
+  const auto hit_ratio = [keys = keys_](double misses) { return std::max(0.0, 1 - misses / keys); };
+  return HitRatioEstimate{hit_ratio(misses_[0]), hit_ratio(misses_[1]), hit_ratio(misses_[2])};
 }
 
 }  // namespace kvtier::internal

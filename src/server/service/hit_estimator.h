@@ -38,7 +38,8 @@ class HitEstimator {
   const int64_t window_;
   mutable Mutex mutex_;
   double keys_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::array<double, kSizes> hits_ ABSL_GUARDED_BY(mutex_){};
+  // Misses are of many keys, so a sample counts them well. Most hits may be of a few.
+  std::array<double, kSizes> misses_ ABSL_GUARDED_BY(mutex_){};
 };
 
 }  // namespace kvtier::internal

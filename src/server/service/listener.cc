@@ -15,7 +15,7 @@
 #include "absl/time/clock.h"
 #include "core/status.h"
 #include "kvtier/types.h"
-#include "server/wire/connection.h"
+#include "server/wire/message_socket.h"
 
 namespace kvtier::internal {
 namespace {

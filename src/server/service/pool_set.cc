@@ -40,11 +40,12 @@ absl::StatusOr<PoolSet::Member> PoolSet::Join(const wire::JoinT& join, int proce
   if (join.again && std::ranges::count(dead_, join.attachment) > 0) {
     return absl::FailedPreconditionError("the other processes of its attachment have ended");
   }
+  was_used_ = true;
+  left_.NotifyAll();
   const auto known = attachments_.find(join.attachment);
   KVTIER_RETURN_IF_ERROR(
       Provide(join.pools, known == attachments_.end() ? std::set<int64_t>() : known->second.pools));
   std::erase(dead_, join.attachment);
-  was_used_ = true;
   Attachment& attachment = attachments_[join.attachment];
   attachment.processes.insert(process);
   for (const wire::PoolRequest& request : join.pools) {

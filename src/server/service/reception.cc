@@ -19,16 +19,16 @@ constexpr absl::Duration kGreetingTime = absl::Seconds(10);
 // After an error such as too many open files, which would come again at once.
 constexpr absl::Duration kAcceptPause = absl::Milliseconds(100);
 
-int ProcessOf(const Connection& connection) {
+int ProcessOf(const MessageSocket& connection) {
   ucred peer{};
   socklen_t size = sizeof peer;
   getsockopt(connection.fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
   return peer.pid;
 }
 
-void Converse(Connection& connection, Dialogue& dialogue) {
+void Converse(MessageSocket& connection, Dialogue& dialogue) {
   while (true) {
-    const absl::StatusOr<Connection::Bytes> request = connection.Receive(absl::InfiniteFuture());
+    const absl::StatusOr<MessageSocket::Bytes> request = connection.Receive(absl::InfiniteFuture());
     if (absl::IsInvalidArgument(request.status())) {
       Log(LogLevel::kWarning, absl::StrCat("process ", ProcessOf(connection),
                                            " is dropped: ", request.status().message()));
@@ -115,7 +115,7 @@ void Reception::Admit(Descriptor socket) {
   }
 }
 
-PoolSet* Reception::Greet(Connection& connection) {
+PoolSet* Reception::Greet(MessageSocket& connection) {
   const absl::Time deadline = absl::Now() + kGreetingTime;
   const absl::StatusOr<int> version = ReceiveGreeting(connection, deadline);
   if (!version.ok() || !SendGreeting(connection, deadline).ok()) return nullptr;

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "core/mutex.h"
 #include "server/service/pool_set.h"
-#include "server/wire/connection.h"
+#include "server/wire/message_socket.h"
 
 namespace kvtier::internal {
 
@@ -28,7 +28,7 @@ class Reception {
  private:
   struct Guest {
     // Its thread closes it, under the lock.
-    std::optional<Connection> connection;
+    std::optional<MessageSocket> connection;
     std::thread thread;
     std::atomic<bool> gone = false;
   };
@@ -40,7 +40,7 @@ class Reception {
   void Admit(Descriptor socket);
   void Serve(Guest& guest);
   // Returns the pools, or null if the client has been turned away.
-  PoolSet* Greet(Connection& connection);
+  PoolSet* Greet(MessageSocket& connection);
   void HangUp(Guest& guest);
 
   const int listener_;

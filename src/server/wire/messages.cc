@@ -22,12 +22,12 @@ constexpr uint8_t kRemoved = 1;
 constexpr uint8_t kHasParent = 2;
 
 template <typename T>
-Connection::Bytes ViewOf(const T* items, size_t count) {
+MessageSocket::Bytes ViewOf(const T* items, size_t count) {
   return {reinterpret_cast<const uint8_t*>(items), count * sizeof(T)};
 }
 
 template <typename Message>
-absl::Status Pack(Connection& connection, const Message& message, absl::Time deadline,
+absl::Status Pack(MessageSocket& connection, const Message& message, absl::Time deadline,
                   int descriptor) {
   flatbuffers::FlatBufferBuilder builder(3 * sizeof(int32_t) * message.entries.size() + kKiB);
   builder.Finish(Message::TableType::Pack(builder, &message));
@@ -38,11 +38,11 @@ absl::Status Pack(Connection& connection, const Message& message, absl::Time dea
 }
 
 template <typename Message>
-absl::StatusOr<Message> Parse(Connection::Bytes bytes) {
+absl::StatusOr<Message> Parse(MessageSocket::Bytes bytes) {
   using Table = typename Message::TableType;
   uint64_t length = 0;
   if (bytes.size() >= sizeof length) std::memcpy(&length, bytes.data(), sizeof length);
-  const Connection::Bytes rest = bytes.subspan(std::min(sizeof length, bytes.size()));
+  const MessageSocket::Bytes rest = bytes.subspan(std::min(sizeof length, bytes.size()));
   if (length > rest.size() || (rest.size() - length) % PageKey::kBytes != 0 ||
       !flatbuffers::Verifier(rest.data(), length).VerifyBuffer<Table>()) {
     return InvalidArgument("a message of ", bytes.size(), " bytes is malformed");
@@ -111,12 +111,12 @@ T& Append(std::vector<std::unique_ptr<T>>& list) {
 
 }  // namespace
 
-absl::Status SendGreeting(Connection& connection, absl::Time deadline) {
+absl::Status SendGreeting(MessageSocket& connection, absl::Time deadline) {
   return connection.Send({kGreeting}, deadline);
 }
 
-absl::StatusOr<int> ReceiveGreeting(Connection& connection, absl::Time deadline) {
-  KVTIER_ASSIGN_OR_RETURN(const Connection::Bytes bytes, connection.Receive(deadline));
+absl::StatusOr<int> ReceiveGreeting(MessageSocket& connection, absl::Time deadline) {
+  KVTIER_ASSIGN_OR_RETURN(const MessageSocket::Bytes bytes, connection.Receive(deadline));
   if (bytes.size() < kGreeting.size() ||
       std::memcmp(bytes.data(), kGreeting.data(), kNameBytes) != 0) {
     return InvalidArgument("the peer does not speak kvtier's protocol");
@@ -124,16 +124,16 @@ absl::StatusOr<int> ReceiveGreeting(Connection& connection, absl::Time deadline)
   return bytes[kNameBytes] + 256 * bytes[kNameBytes + 1];
 }
 
-absl::Status Send(Connection& connection, const WireRequest& request, absl::Time deadline,
+absl::Status Send(MessageSocket& connection, const WireRequest& request, absl::Time deadline,
                   int descriptor) {
   return Pack(connection, request, deadline, descriptor);
 }
 
-absl::Status Send(Connection& connection, const WireReply& reply, int descriptor) {
+absl::Status Send(MessageSocket& connection, const WireReply& reply, int descriptor) {
   return Pack(connection, reply, absl::InfiniteFuture(), descriptor);
 }
 
-absl::StatusOr<WireRequest> ParseRequest(Connection::Bytes bytes) {
+absl::StatusOr<WireRequest> ParseRequest(MessageSocket::Bytes bytes) {
   KVTIER_ASSIGN_OR_RETURN(WireRequest request, Parse<WireRequest>(bytes));
   KVTIER_RETURN_IF_ERROR(CheckKeyCount(request.keys));
   if (!request.parent.empty() && request.parent.size() != PageKey::kBytes) {
@@ -142,7 +142,7 @@ absl::StatusOr<WireRequest> ParseRequest(Connection::Bytes bytes) {
   return request;
 }
 
-absl::StatusOr<WireReply> ParseReply(Connection::Bytes bytes) { return Parse<WireReply>(bytes); }
+absl::StatusOr<WireReply> ParseReply(MessageSocket::Bytes bytes) { return Parse<WireReply>(bytes); }
 
 WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys) {
   WireRequest request;
@@ -190,7 +190,7 @@ absl::Status CheckKeyCount(absl::Span<const PageKey> keys) {
   return CheckRange("the number of keys", std::ssize(keys), 0, HostCache::kMaxKeys);
 }
 
-absl::Span<const PageKey> KeysIn(Connection::Bytes bytes) {
+absl::Span<const PageKey> KeysIn(MessageSocket::Bytes bytes) {
   return {reinterpret_cast<const PageKey*>(bytes.data()), bytes.size() / PageKey::kBytes};
 }
 

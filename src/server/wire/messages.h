@@ -8,9 +8,9 @@
 #include "kvtier/host_cache.h"
 #include "kvtier/host_cache_server.h"
 #include "protocol_generated.h"
-#include "server/wire/connection.h"
+#include "server/wire/message_socket.h"
 
-// protocol.fbs on a Connection.
+// protocol.fbs on a MessageSocket.
 namespace kvtier::internal {
 
 using Verb = wire::Verb;
@@ -33,16 +33,16 @@ inline constexpr int64_t kMaxNameBytes = 256;
 inline constexpr int64_t kMaxEvents = int64_t{1} << 20;
 inline constexpr int64_t kMaxPools = 64;
 
-absl::Status SendGreeting(Connection& connection, absl::Time deadline);
+absl::Status SendGreeting(MessageSocket& connection, absl::Time deadline);
 // The peer's version.
-absl::StatusOr<int> ReceiveGreeting(Connection& connection, absl::Time deadline);
+absl::StatusOr<int> ReceiveGreeting(MessageSocket& connection, absl::Time deadline);
 
-absl::Status Send(Connection& connection, const WireRequest& request, absl::Time deadline,
+absl::Status Send(MessageSocket& connection, const WireRequest& request, absl::Time deadline,
                   int descriptor = -1);
-absl::Status Send(Connection& connection, const WireReply& reply, int descriptor = -1);
+absl::Status Send(MessageSocket& connection, const WireReply& reply, int descriptor = -1);
 // Both refuse bytes that are no such message, or whose keys are cut or too many.
-absl::StatusOr<WireRequest> ParseRequest(Connection::Bytes bytes);
-absl::StatusOr<WireReply> ParseReply(Connection::Bytes bytes);
+absl::StatusOr<WireRequest> ParseRequest(MessageSocket::Bytes bytes);
+absl::StatusOr<WireReply> ParseReply(MessageSocket::Bytes bytes);
 
 WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys = {});
 WireReply ReplyWith(const absl::Status& status);
@@ -53,7 +53,7 @@ absl::Status CheckLease(const std::string& name, absl::Duration time);
 absl::Status CheckKeyCount(absl::Span<const PageKey> keys);
 
 // A view of `bytes`.
-absl::Span<const PageKey> KeysIn(Connection::Bytes bytes);
+absl::Span<const PageKey> KeysIn(MessageSocket::Bytes bytes);
 
 void PackEvents(const CacheEvents& events, WireReply& reply);
 CacheEvents UnpackEvents(const WireReply& reply);

@@ -1,4 +1,4 @@
-#include "server/wire/connection.h"
+#include "server/wire/message_socket.h"
 
 #include <sys/socket.h>
 
@@ -27,9 +27,11 @@ struct alignas(cmsghdr) OneDescriptor {
 // A call without a deadline sleeps in the kernel, which saves a poll.
 int FlagsFor(absl::Time deadline) { return deadline == absl::InfiniteFuture() ? 0 : MSG_DONTWAIT; }
 
-iovec PartOf(Connection::Bytes bytes) { return {const_cast<uint8_t*>(bytes.data()), bytes.size()}; }
+iovec PartOf(MessageSocket::Bytes bytes) {
+  return {const_cast<uint8_t*>(bytes.data()), bytes.size()};
+}
 
-Connection::Bytes BytesOf(const iovec& part) {
+MessageSocket::Bytes BytesOf(const iovec& part) {
   return {static_cast<const uint8_t*>(part.iov_base), part.iov_len};
 }
 
@@ -61,12 +63,12 @@ absl::StatusOr<sockaddr_un> SocketAddress(const std::string& path) {
   return address;
 }
 
-absl::StatusOr<Connection> Connection::Dial(const std::string& path, int64_t longest) {
+absl::StatusOr<MessageSocket> MessageSocket::Dial(const std::string& path, int64_t longest) {
   KVTIER_ASSIGN_OR_RETURN(const sockaddr_un address, SocketAddress(path));
   Descriptor own(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (own.is_open() &&
       connect(own.fd(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
-    return Connection(std::move(own), longest);
+    return MessageSocket(std::move(own), longest);
   }
   const int error = errno;
   if (error == EAGAIN) {
@@ -75,12 +77,12 @@ absl::StatusOr<Connection> Connection::Dial(const std::string& path, int64_t lon
   return SystemError(error, absl::StrCat("reach a kvtier server on ", path));
 }
 
-absl::Status Connection::Await(short events, absl::Time deadline) const {
+absl::Status MessageSocket::Await(short events, absl::Time deadline) const {
   pollfd wait = {fd(), events, 0};
   return Poll({&wait, 1}, deadline) ? absl::OkStatus() : absl::DeadlineExceededError("no answer");
 }
 
-absl::Status Connection::Write(Parts parts, absl::Time deadline, int descriptor) {
+absl::Status MessageSocket::Write(Parts parts, absl::Time deadline, int descriptor) {
   absl::Status status;
   while (!parts.empty() && status.ok()) {
     ssize_t sent = SendSome(fd(), absl::MakeSpan(parts), descriptor, FlagsFor(deadline));
@@ -103,8 +105,8 @@ absl::Status Connection::Write(Parts parts, absl::Time deadline, int descriptor)
   return status;
 }
 
-absl::Status Connection::Send(std::initializer_list<Bytes> parts, absl::Time deadline,
-                              int descriptor) {
+absl::Status MessageSocket::Send(std::initializer_list<Bytes> parts, absl::Time deadline,
+                                 int descriptor) {
   assert(!has_unsent());
   Length length = 0;
   Parts all = {{&length, sizeof length}};
@@ -112,7 +114,7 @@ absl::Status Connection::Send(std::initializer_list<Bytes> parts, absl::Time dea
   return Write(std::move(all), deadline, descriptor);
 }
 
-absl::Status Connection::ReadMore(size_t wanted, absl::Time deadline) {
+absl::Status MessageSocket::ReadMore(size_t wanted, absl::Time deadline) {
   if (filled_ == buffer_.size()) {
     buffer_.resize(std::max(kSmallestBuffer, std::min(wanted, 4 * filled_)));
   }
@@ -141,7 +143,7 @@ absl::Status Connection::ReadMore(size_t wanted, absl::Time deadline) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Connection::Bytes> Connection::Receive(absl::Time deadline) {
+absl::StatusOr<MessageSocket::Bytes> MessageSocket::Receive(absl::Time deadline) {
   if (has_unsent()) KVTIER_RETURN_IF_ERROR(Write({PartOf(unsent_)}, deadline, -1));
   if (delivered_ > 0) {
     filled_ -= delivered_;

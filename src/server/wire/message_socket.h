@@ -21,14 +21,15 @@ absl::StatusOr<sockaddr_un> SocketAddress(const std::string& path);
 // One end of a Unix socket that carries messages, each with at most one descriptor. A call that
 // ends with DeadlineExceeded goes on where it stopped when it is made again. After any other error
 // the connection is of no use. Not thread-safe.
-class Connection {
+class MessageSocket {
  public:
   using Bytes = absl::Span<const uint8_t>;
 
   // A longer message than `longest` is an error.
-  Connection(Descriptor socket, int64_t longest) : socket_(std::move(socket)), longest_(longest) {}
+  MessageSocket(Descriptor socket, int64_t longest)
+      : socket_(std::move(socket)), longest_(longest) {}
   // Never waits. DeadlineExceeded if somebody listens there but takes no more connections.
-  static absl::StatusOr<Connection> Dial(const std::string& path, int64_t longest);
+  static absl::StatusOr<MessageSocket> Dial(const std::string& path, int64_t longest);
 
   int fd() const { return socket_.fd(); }
   bool has_unsent() const { return !unsent_.empty(); }

@@ -1,0 +1,22 @@
+# Compiles each folder's sources as one file, for each target in `directory` and below. Most of a
+# file's time goes to the templates that it shares with its neighbours. Only the checks are built so,
+# and the usual build still notices a missing include.
+function(kvtier_unite_folders directory)
+  get_directory_property(targets DIRECTORY ${directory} BUILDSYSTEM_TARGETS)
+  foreach(target ${targets})
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "\\.cc$")
+    list(TRANSFORM sources PREPEND ${directory}/ REGEX "^[^/]")
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    foreach(source ${sources})
+      cmake_path(NORMAL_PATH source)
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(GET folder FILENAME group)
+      set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY UNITY_GROUP ${group})
+    endforeach()
+  endforeach()
+  get_directory_property(children DIRECTORY ${directory} SUBDIRECTORIES)
+  foreach(child ${children})
+    kvtier_unite_folders(${child})
+  endforeach()
+endfunction()
