@@ -6,6 +6,9 @@ import torch
 
 import kvtier
 
+pytest.register_assert_rewrite("host_client", "host_support")
+from host_support import Machine  # noqa: E402
+
 torch.set_num_threads(1)  # threads that spin are very slow on a busy machine
 # With CUDA's default of 8 hardware queues, a held stream can hold up an unrelated one.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -35,3 +38,9 @@ def gpu():
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def machine():
+    with Machine() as machine:
+        yield machine
