@@ -25,12 +25,14 @@ from support import refused
 
 def memory_of(server):
     """A path to the server's shared memory."""
-    (path,) = (
-        link
-        for link in Path(f"/proc/{server.pid}/fd").iterdir()
-        if "memfd:kvtier" in os.path.realpath(link)
-    )
-    return path
+
+    def the_only_one():  # it has a second descriptor while it sends one
+        links = Path(f"/proc/{server.pid}/fd").iterdir()
+        with contextlib.suppress(FileNotFoundError):
+            found = [link for link in links if "memfd:kvtier" in os.readlink(link)]
+            return len(found) == 1 and found[0]
+
+    return eventually(the_only_one)
 
 
 def watch_for_freeing(machine, file):
@@ -450,5 +452,5 @@ def test_a_thousand_killed_clients_and_fifty_killed_servers_leave_no_wrong_or_he
         assert chaos.wait(10 * PATIENCE) == 0
         out.seek(0)
         report = json.load(out)
-    assert report["checked"] > client_kills
+    assert report["checked"] > client_kills and report["left"] > 0
     assert report["pages"] == report["free_or_evictable"] == report["room"] == 96
