@@ -1,6 +1,7 @@
 #include "server/client/client.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -24,7 +25,8 @@ WireRequest RequestFor(Verb verb, absl::Span<const PageKey> keys, bool each) {
 
 Client::Client(Joiner joiner, Bell bell, absl::Duration timeout)
     : timeout_(timeout),
-      channel_(mutex_, std::move(joiner), std::move(bell), [this] { OnServerChanged(); }) {}
+      channel_(mutex_, std::move(joiner), std::move(bell),
+               std::bind_front(&Client::OnServerChanged, this)) {}
 
 absl::StatusOr<std::shared_ptr<Client>> Client::Connect(Joiner joiner, absl::Duration timeout) {
   if (timeout <= absl::ZeroDuration() || timeout > absl::Hours(1)) {
@@ -37,10 +39,12 @@ absl::StatusOr<std::shared_ptr<Client>> Client::Connect(Joiner joiner, absl::Dur
   return client;
 }
 
-void Client::OnServerChanged() {
+void Client::OnServerChanged(ServerChannel::Change change) {
   mutex_.AssertHeld();
-  holds_.MakeAllStale();
-  reservations_.MakeAllStale();
+  if (change == ServerChannel::Change::kNewPool) {
+    holds_.MakeAllStale();
+    reservations_.MakeAllStale();
+  }
   open_fetches_.clear();
   running_fetches_.clear();
   mapping_.reset();
@@ -112,15 +116,14 @@ absl::StatusOr<HostReservation> Client::Reserve(absl::Span<const PageKey> keys,
   // A key that is reserved twice could be published by the job whose page is gone.
   const absl::Span<const PageKey> fresh = keys.first(reservations_.CountFresh(keys));
   WireRequest request = RequestFor(Verb::kReserve, fresh, each);
-  if (parent) request.parent = BytesOf({*parent});
+  if (parent) request.parent.assign(parent->bytes.begin(), parent->bytes.end());
   std::optional<WireReply> reply = fresh.empty() ? std::nullopt : channel_.Call(request, deadline);
   if (!reply) return HostReservation{.unplaced = std::ssize(keys)};
   KVTIER_RETURN_IF_ERROR(StatusOf(*reply));
-  const absl::Span<const PageKey> evicted = KeysIn(reply->keys);
   HostReservation result = {.pages = IdsOf(reply->pages),
                             .positions = {reply->positions.begin(), reply->positions.end()},
                             .unplaced = reply->count + std::ssize(keys) - std::ssize(fresh),
-                            .evicted = {evicted.begin(), evicted.end()}};
+                            .evicted = std::move(reply->keys)};
   result.keys.reserve(result.positions.size());
   for (const int64_t position : result.positions) result.keys.push_back(keys.at(position));
   reservations_.Add(result.keys, std::move(reply->entries));
