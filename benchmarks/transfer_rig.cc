@@ -161,8 +161,9 @@ void TransferRig::Checked(const HostPool& host_pool, Direction direction, const 
     std::memcpy(row, image_.data() + offset + (load ? 0 : kImageShift), bytes);
   });
   if (&host_pool != &host_pool_) {
-    ForEachRow(host_pool_, pairs,
-               [](std::byte* row, int64_t, int64_t bytes) { std::memset(row, 0, bytes); });
+    ForEachRow(host_pool_, pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
+      std::memcpy(row, image_.data() + offset + kImageShift, bytes);
+    });
   }
   Must(device().Synchronize());
 

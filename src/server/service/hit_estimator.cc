@@ -73,7 +73,9 @@ void HitEstimator::Add(absl::Span<const PageKey> request) {
 std::optional<HitRatioEstimate> HitEstimator::estimate() const {
   const MutexLock lock(mutex_);
   if (keys_ == 0) return std::nullopt;
-  const auto hit_ratio = [keys = keys_](double misses) { return std::max(0.0, 1 - misses / keys); };
+  const auto hit_ratio = [keys = keys_](double misses) {
+    return std::max(0.0, (keys - misses) / keys);
+  };
   return HitRatioEstimate{hit_ratio(misses_[0]), hit_ratio(misses_[1]), hit_ratio(misses_[2])};
 }
 
