@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cassert>
+#include <functional>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -196,7 +197,8 @@ void StoreFetcher::ServeLookUps(size_t level) {
   Desk& desk = desks_[level];
   while (!closing_) {
     std::erase_if(desk.look_ups, [](const auto& fetch) { return fetch->finished(); });
-    std::ranges::stable_partition(desk.look_ups, &Fetch::expedited);
+    std::stable_partition(desk.look_ups.begin(), desk.look_ups.end(),
+                          std::mem_fn(&Fetch::expedited));
     std::vector<std::shared_ptr<Fetch>> fetches;
     std::vector<PageKey> keys;
     for (; !desk.look_ups.empty() && keys.size() < kLookUpKeys; desk.look_ups.pop_front()) {

@@ -47,7 +47,10 @@ TEST_P(SharedPool, OneProcessBacksUpAndIsKilledAndAnotherLoadsBitForBit) {
 
   // The pages that it was writing are taken as soon as they can be had.
   kill(worker.pid(), SIGKILL);
-  while (Write(cache, Topic(3, Shard::kPages)).unplaced > 0) continue;
+  for (const absl::Time end = absl::Now() + kPatient;
+       Write(cache, Topic(3, Shard::kPages)).unplaced > 0;) {
+    ASSERT_LT(absl::Now(), end);
+  }
   for (const CopyPath path : {CopyPath::kDirect, CopyPath::kStaged, CopyPath::kMapped}) {
     for (const int rank : {0, 1}) {
       const Shard shard(device(), cache, rank, path);
