@@ -10,8 +10,8 @@
 namespace kvtier::internal {
 
 void TransferMonitor::Watch(const Transfer& transfer, Direction direction, absl::Time queued) {
-  Access::Impl(transfer)->OnEnd([self = shared_from_this(), ticket = running_.Begin(), direction,
-                                 queued](const absl::Status& end) {
+  Access::Impl(transfer)->OnEnd([self = weak_from_this().lock(), ticket = running_.Begin(),
+                                 direction, queued](const absl::Status& end) {
     if (!end.ok()) self->Fail(end);
     const MutexLock lock(self->mutex_);
     CountLatency(absl::Now() - queued, self->latencies_[static_cast<int>(direction)]);

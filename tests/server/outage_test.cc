@@ -15,11 +15,11 @@ using ::testing::SizeIs;
 
 class Outage : public WithServer {
  protected:
-  void Run() { process_.emplace(socket_, 16 * kPageBytes); }
+  void Serve() { process_.emplace(socket_, 16 * kPageBytes); }
   void Replace(const HostCache& cache) {
     process_->End(SIGKILL);
     ASSERT_TRUE(Eventually([&] { return !cache.connected(); }));
-    Run();
+    Serve();
     ASSERT_TRUE(Eventually([&] { return cache.connected(); }));
   }
 
@@ -27,7 +27,7 @@ class Outage : public WithServer {
 };
 
 TEST_F(Outage, WithoutAServerEveryCallIsAMiss) {
-  Run();
+  Serve();
   const HostCache cache = Connect({.timeout = kPatient, .max_events = 100});
   const PageKeys keys = Topic(1, 4);
   Write(cache, keys);
@@ -53,7 +53,7 @@ TEST_F(Outage, WithoutAServerEveryCallIsAMiss) {
 }
 
 TEST_F(Outage, AJobFromBeforeEndsNothingOnTheNextServer) {
-  Run();
+  Serve();
   const HostCache cache = Connect();
   const PageKeys read = Topic(1, 4);
   const PageKeys written = Topic(2, 4);
@@ -81,7 +81,7 @@ TEST_F(Outage, AJobFromBeforeEndsNothingOnTheNextServer) {
 }
 
 TEST_F(Outage, WhatASilentServerServesLateIsGivenBack) {
-  Run();
+  Serve();
   const HostCache patient = Connect();
   Write(patient, Topic(1, 4));
   const HostCache cache = Connect({.timeout = absl::Milliseconds(500)});
@@ -108,7 +108,7 @@ TEST_F(Outage, WhatASilentServerServesLateIsGivenBack) {
 }
 
 TEST_F(Outage, AConnectionThatBreaksOnALiveServerLosesNothingAndLeaksNothing) {
-  Run();
+  Serve();
   const HostCache cache = Connect();
   const HostReservation fresh = Must(cache.Reserve(Topic(1, 16)));
   // Out of reach for now, so that it cannot attach again.

@@ -25,7 +25,7 @@ bool KeepsAServersMemory() {
 
 class SharedPool : public OnEachDevice {
  protected:
-  void Run(int64_t pages) { server_.emplace(socket_, pages * 2 * Shard::kBytes); }
+  void Serve(int64_t pages) { server_.emplace(socket_, pages * 2 * Shard::kBytes); }
   HostCache Connect() const {
     return Must(HostCache::Connect(socket_, {2 * Shard::kBytes}, {.timeout = kPatient}));
   }
@@ -36,7 +36,7 @@ class SharedPool : public OnEachDevice {
 };
 
 TEST_P(SharedPool, OneProcessBacksUpAndIsKilledAndAnotherLoadsBitForBit) {
-  Run(2 * Shard::kPages);
+  Serve(2 * Shard::kPages);
   ChildProcess worker("kvtier-server-worker",
                       {socket_, device().is_cuda() ? device().name() : "cpu"});
   ASSERT_EQ(worker.ReadLine(), "published");
@@ -63,7 +63,7 @@ TEST_P(SharedPool, OneProcessBacksUpAndIsKilledAndAnotherLoadsBitForBit) {
 }
 
 TEST_P(SharedPool, AShardLiesAtItsOffsetInEachPage) {
-  Run(Shard::kPages);
+  Serve(Shard::kPages);
   const HostCache cache = Connect();
   const Shard shard(device(), cache, 1);
   shard.Fill(7);
@@ -97,7 +97,7 @@ TEST_P(SharedPool, AShardLiesAtItsOffsetInEachPage) {
 
 TEST_P(SharedPool, ALoadOutlivesItsServerAndTheEngineGoesOnWithTheNext) {
   if (is_seeded()) GTEST_SKIP() << "it runs nothing unless somebody waits";
-  Run(Shard::kPages);
+  Serve(Shard::kPages);
   const HostCache cache = Connect();
   const Shard shard(device(), cache, 0);
   const PageKeys keys = Topic(1, Shard::kPages);
@@ -122,7 +122,7 @@ TEST_P(SharedPool, ALoadOutlivesItsServerAndTheEngineGoesOnWithTheNext) {
   ASSERT_OK(cache.Release(keys));
 
   // The next is larger, and the pages that are used lie past the end of the first.
-  Run(3 * Shard::kPages);
+  Serve(3 * Shard::kPages);
   ASSERT_TRUE(Eventually([&] { return shard.engine().Load(none, none, stream()).ok(); }));
   EXPECT_TRUE(Fails(shard.Load(old_ids), Code::kUnavailable, {"host[0]", "has gone"}));
   ASSERT_EQ(Must(cache.Reserve(Topic(2, 2 * Shard::kPages))).unplaced, 0);
@@ -135,7 +135,7 @@ TEST_P(SharedPool, ALoadOutlivesItsServerAndTheEngineGoesOnWithTheNext) {
 }
 
 TEST_P(SharedPool, WhatOnlyAPrivatePoolCanDoIsRefused) {
-  Run(Shard::kPages);
+  Serve(Shard::kPages);
   const HostCache cache = Connect();
   const Shard shard(device(), cache, 0);
   const TransferEngine& engine = shard.engine();

@@ -66,7 +66,7 @@ absl::StatusOr<Joiner::Joined> Joiner::Knock(bool again, bool& is_starting) cons
 absl::StatusOr<Joiner::Joined> Joiner::Try(bool again, bool& worth_waiting) const {
   absl::StatusOr<Joined> joined = Knock(again, worth_waiting);
   if (!own_ || worth_waiting || !absl::IsUnavailable(joined.status())) return joined;
-  const absl::Status started = StartPrivateServer(*own_, socket_);
+  absl::Status started = StartPrivateServer(*own_, socket_);
   worth_waiting = absl::IsAlreadyExists(started);
   if (!started.ok()) return started;
   // Another process may have come and gone meanwhile, and so ended it.

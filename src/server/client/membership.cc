@@ -5,6 +5,8 @@
 
 #include <cerrno>
 
+#include "core/log.h"
+
 namespace kvtier::internal {
 
 // A forked child speaks only for itself, by closing its copy of the token.
@@ -22,7 +24,10 @@ absl::StatusOr<std::shared_ptr<std::byte>> Membership::Map(
   madvise(room.get(), bytes(), MADV_DONTDUMP);
   // A weak pointer may keep the deleter long after its call.
   const auto unmap = [self = shared_from_this(), room = room](std::byte* start) mutable {
-    (void)mmap(start, self->bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    if (mmap(start, self->bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
+        MAP_FAILED) {
+      Log(LogLevel::kWarning, SystemError(errno, "unmap the server's memory").message());
+    }
     room.reset();
     self.reset();
   };

@@ -134,7 +134,7 @@ class ServerStore final : public BuiltInStore {
   }
 
   absl::Status StatusFor(uint8_t code) const {
-    const absl::Status bare(static_cast<absl::StatusCode>(code), "");
+    absl::Status bare(static_cast<absl::StatusCode>(code), "");
     if (bare.ok() || absl::IsNotFound(bare)) return bare;
     return {bare.code(), absl::IsAborted(bare) ? "an engine is using the page"
                                                : "the server's store failed; see kvtier status"};
