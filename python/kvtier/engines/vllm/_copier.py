@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -98,10 +98,9 @@ class BlockCopier:
         self,
         tensors: Sequence[Any],
         groups: Sequence[Sequence[int]],
+        host_pool: Callable[[kvtier.DevicePool], kvtier.HostPool],
         *,
-        chunks: int,
         blocks_per_chunk: int = 1,
-        ranks_on_machine: int = 1,
         urgent_loads: bool = False,
     ) -> None:
         # One layer, since vLLM waits only for whole jobs. The bytes are opaque, whatever the dtype.
@@ -114,9 +113,7 @@ class BlockCopier:
         # The engines keep both pools.
         with (
             kvtier.DevicePool.borrow(geometry, tensors) as device,
-            kvtier.HostPool(
-                device, pages=chunks * blocks_per_chunk, ranks_on_machine=ranks_on_machine
-            ) as host,
+            host_pool(device) as host,
         ):
             engine = kvtier.TransferEngine(device, host)
             self._stores = _Lane(engine, loads=False)

@@ -8,6 +8,7 @@ from typing import Any
 import vllm
 
 TESTED_VERSIONS = ("0.35.0",)
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 
 # For each class of vllm.v1.kv_offload.base, the members that the adapter reads.
 _MEMBERS = {
@@ -16,10 +17,11 @@ _MEMBERS = {
     "CanonicalKVCacheTensor": "tensor",
     "CanonicalKVCaches": "tensors group_data_refs",
     "DevicePointers": "ptrs group_block_counts block_indices",
-    "LookupResult": "HIT HIT_PENDING MISS",
-    "Medium": "CPU",
+    "LookupResult": "HIT HIT_PENDING MISS RETRY",
+    "LoadStoreSpec": "",
+    "Medium": "CPU STORAGE",
     "OffloadPolicy": "REQUEST_LEVEL",
-    "OffloadingConfig": "groups kv_cache_layout parallel worker_kv_bytes_per_block",
+    "OffloadingConfig": "groups kv_cache_layout parallel replicated_layout worker_kv_bytes_per_block",
     "OffloadingCounterMetadata": "",
     "OffloadingEvent": "metadata_only removal_expected req_context",
     "OffloadingGaugeMetadata": "labelnames",
@@ -27,10 +29,11 @@ _MEMBERS = {
     "OffloadingSpec": "",
     "OffloadingWorker": "",
     "PrepareStoreOutput": "keys_to_store store_spec evicted_keys keys_to_retry",
-    "ReqContext": "get_state set_state get_offload_key_position",
+    "ReqContext": "get_state set_state get_offload_key_position kv_hints load_tier_filter",
     "RequestOffloadingContext": "policy",
     "TransferResult": "job_id success transfer_size transfer_time",
     "get_offload_group_idx": "",
+    "make_offload_key": "",
 }
 
 
@@ -81,9 +84,10 @@ def _take_base() -> Any:
 
 base = _take_base()
 CacheHitSource = _take("vllm.v1.metrics.cache_hit_source", "CacheHitSource")
-ConnectorStats = _take(
-    "vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics", "OffloadingConnectorStats"
-)
+ConnectorStats = _take(f"{_CONNECTORS}.offloading.metrics", "OffloadingConnectorStats")
+OffloadingConnector = _take(f"{_CONNECTORS}.offloading_connector", "OffloadingConnector")
+build_offloading_config = _take(f"{_CONNECTORS}.offloading.config", "build_offloading_config")
+parse_cpu_actions = _take("vllm.v1.kv_offload.cpu.hints", "parse_cpu_actions")
 
 if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
     logging.getLogger("kvtier").warning(

@@ -1,5 +1,6 @@
 """The scheduler's side of vLLM's offloading: which chunk is in which host slot."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,17 @@ class _Request:
 def _page_keys(keys: Iterable[bytes]) -> list[bytes]:
     """vLLM's keys are a block hash of any length and a group, and the index's are 32 bytes."""
     return [blake2s(key).digest() for key in keys]
+
+
+def report(pool: kvtier.PageIndexStats, evictions: int) -> Any:
+    """vLLM's statistics, with the evictions since the last."""
+    held = pool.pages - pool.free_pages - pool.evictable_pages
+    stats = ConnectorStats()
+    stats.set_gauge(CHUNKS_METRIC, pool.free_pages, labelvalues=("free",))
+    stats.set_gauge(CHUNKS_METRIC, pool.evictable_pages, labelvalues=("cached",))
+    stats.set_gauge(CHUNKS_METRIC, held, labelvalues=("held",))
+    stats.increase_counter(EVICTIONS_METRIC, evictions)
+    return stats
 
 
 @checked
@@ -61,9 +73,15 @@ class ChunkManager(base.OffloadingManager):
         self._being_stored: set[bytes] = set()
         self._unreported_evictions = 0
         self._resets = 0
+        self._has_warned_of_hints = False
         self._stale_jobs_running = False
 
     def on_new_request(self, req_context: Any) -> Any:
+        if req_context.kv_hints is not None and not self._has_warned_of_hints:
+            self._has_warned_of_hints = True
+            logging.getLogger("kvtier").warning(
+                "a request has KV hints, which need KvtierConnector with a server or a store"
+            )
         req_context.set_state(_Request(earlier_resets=self._resets))
         # vLLM then offers the chunks that were hits too, and the policy sees whole requests.
         return base.RequestOffloadingContext(policy=base.OffloadPolicy.REQUEST_LEVEL)
@@ -153,15 +171,8 @@ class ChunkManager(base.OffloadingManager):
         return events
 
     def get_stats(self) -> Any:
-        index = self._index.stats()
-        held = index.pages - index.free_pages - index.evictable_pages
-        stats = ConnectorStats()
-        stats.set_gauge(CHUNKS_METRIC, index.free_pages, labelvalues=("free",))
-        stats.set_gauge(CHUNKS_METRIC, index.evictable_pages, labelvalues=("cached",))
-        stats.set_gauge(CHUNKS_METRIC, held, labelvalues=("held",))
-        stats.increase_counter(EVICTIONS_METRIC, self._unreported_evictions)
-        self._unreported_evictions = 0
-        return stats
+        evictions, self._unreported_evictions = self._unreported_evictions, 0
+        return report(self._index.stats(), evictions)
 
     def _note_use(self, keys: Iterable[bytes], req_context: Any) -> dict[int, list[bytes]]:
         """Returns `keys` by group. vLLM lists them group after group, each in token order."""

@@ -1,15 +1,16 @@
 """The class that vLLM loads: it reads the options, and makes the manager and the workers."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import kvtier
-from kvtier._core import _read_bytes
+from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._copier import BlockCopier
 from kvtier.engines.vllm._interface import base, checked
 from kvtier.engines.vllm._manager import CHUNKS_METRIC, EVICTIONS_METRIC, ChunkManager
 
-# Options of vLLM's own CPU tier that would otherwise be ignored in silence.
+# Options of vLLM's own CPU tier that stop the start. Any other that is unknown gets a warning.
 _UNSUPPORTED = ("async_init", "cache_policy_module_path", "canonical_layout", "store_threshold")
 
 
@@ -22,8 +23,9 @@ class KvtierSpec(base.OffloadingSpec):
         for name in _UNSUPPORTED:
             if self.extra_config.get(name):
                 raise kvtier.InvalidArgumentError(f"{name} is set; kvtier does not support it")
-        self._chunks = _count_chunks(config, self.blocks_per_chunk)
-        self._eviction = _choose_eviction(config)
+        block_bytes = config.worker_kv_bytes_per_block * config.parallel.world_size
+        self._chunks = _options.count_chunks(config, block_bytes)
+        self._eviction = _options.choose_eviction(config)
 
     @classmethod
     def build_metric_definitions(cls, extra_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,6 +37,9 @@ class KvtierSpec(base.OffloadingSpec):
         }
 
     def get_manager(self) -> Any:
+        for name in _options.unknown(self.extra_config):
+            advice = "; use KvtierConnector for it" if name in _options.SHARING else ""
+            logging.getLogger("kvtier").warning("KvtierSpec ignores %s%s", name, advice)
         return ChunkManager(
             self._chunks,
             self.config.groups,
@@ -44,34 +49,44 @@ class KvtierSpec(base.OffloadingSpec):
         )
 
     def get_worker(self, kv_caches: Any) -> Any:
-        tensors = [entry.tensor for entry in kv_caches.tensors]
-        _check_all_layers_are_listed(self.config, tensors)
-        copier = BlockCopier(
-            tensors,
-            [[ref.tensor_idx for ref in refs] for refs in kv_caches.group_data_refs],
-            chunks=self._chunks,
-            blocks_per_chunk=self.blocks_per_chunk,
-            ranks_on_machine=self.config.parallel.local_world_size,
-            urgent_loads=int(self.extra_config.get("sync_load_budget_bytes", 0)) > 0,
-        )
-        return _Worker(copier)
+        def allocate(device: kvtier.DevicePool) -> kvtier.HostPool:
+            pages, ranks = self._chunks * self.blocks_per_chunk, self.config.parallel.local_world_size
+            return kvtier.HostPool(device, pages=pages, ranks_on_machine=ranks)
+
+        copier = make_copier(self.config, kv_caches, allocate)
+        return Worker(copier, lambda chunks: chunks.block_ids.tolist())
+
+
+def make_copier(
+    config: Any, kv_caches: Any, host_pool: Callable[[kvtier.DevicePool], kvtier.HostPool]
+) -> BlockCopier:
+    tensors = [entry.tensor for entry in kv_caches.tensors]
+    _check_all_layers_are_listed(config, tensors)
+    return BlockCopier(
+        tensors,
+        [[ref.tensor_idx for ref in refs] for refs in kv_caches.group_data_refs],
+        host_pool,
+        blocks_per_chunk=config.cache.blocks_per_chunk,
+        urgent_loads=int(config.extra_config.get("sync_load_budget_bytes", 0)) > 0,
+    )
 
 
 @checked
-class _Worker(base.OffloadingWorker):
+class Worker(base.OffloadingWorker):
     """vLLM stops if a job is refused, so a job that cannot start is accepted and then fails."""
 
-    def __init__(self, copier: BlockCopier) -> None:
+    def __init__(self, copier: BlockCopier, chunks_of: Callable[[Any], list[int]]) -> None:
         self._copier = copier
+        self._chunks_of = chunks_of
 
     def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: Any) -> bool:
-        self._copier.store(job_id, device_ptrs, dst_spec.block_ids.tolist())
+        self._copier.store(job_id, device_ptrs, self._chunks_of(dst_spec))
         return True
 
     def submit_load(
         self, job_id: int, src_spec: Any, device_ptrs: Any, expedited: bool = False
     ) -> bool:
-        self._copier.load(job_id, src_spec.block_ids.tolist(), device_ptrs, urgent=expedited)
+        self._copier.load(job_id, self._chunks_of(src_spec), device_ptrs, urgent=expedited)
         return True
 
     def get_finished(self) -> list[Any]:
@@ -101,55 +116,3 @@ def _check_all_layers_are_listed(config: Any, tensors: list[Any]) -> None:
             f"in the layout {config.kv_cache_layout}, vLLM would offload only one of this model's "
             "layers; set VLLM_KV_CACHE_LAYOUT=BLHNC"
         )
-
-
-def _read_count(options: Mapping[str, Any], name: str) -> int:
-    """JSON has 8e9 as a float, and vLLM's dotted flags may leave a number as text."""
-    value = options[name]
-    try:
-        if not isinstance(value, bool) and int(value) == float(value):
-            return int(value)
-    except (OverflowError, TypeError, ValueError):
-        pass
-    if name == "cpu_bytes_to_use" and isinstance(value, str):
-        return _read_bytes(name, value)
-    raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be a whole number")
-
-
-def _count_chunks(config: Any, blocks_per_chunk: int) -> int:
-    """The scheduler and each worker work this out alone, and must agree."""
-    options = config.extra_config
-    names = [name for name in ("cpu_bytes_to_use", "cpu_blocks_to_use") if name in options]
-    if len(names) != 1:
-        raise kvtier.InvalidArgumentError(
-            "kv_connector_extra_config must set exactly one of cpu_bytes_to_use and "
-            "cpu_blocks_to_use"
-        )
-    size = _read_count(options, names[0])
-    chunk_size = blocks_per_chunk
-    if names[0] == "cpu_bytes_to_use":
-        if config.parallel.pp_size > 1:
-            raise kvtier.InvalidArgumentError(
-                "cpu_bytes_to_use is set, but the blocks of pipeline stages can differ in size; "
-                "set cpu_blocks_to_use instead"
-            )
-        chunk_size *= config.worker_kv_bytes_per_block * config.parallel.world_size
-    if size < chunk_size:
-        raise kvtier.InvalidArgumentError(
-            f"{names[0]} is {size}; it must be at least {chunk_size}, for one chunk"
-        )
-    return size // chunk_size
-
-
-def _choose_eviction(config: Any) -> Literal["learned", "lru"]:
-    # The learnt policy knows a conversation by its first chunks, which a window leaves behind.
-    whole = all(group.sliding_window_size_in_chunks is None for group in config.groups)
-    match config.extra_config.get("eviction_policy", "learned" if whole else "lru"):
-        case "learned":
-            return "learned"
-        case "lru":
-            return "lru"
-        case other:
-            raise kvtier.InvalidArgumentError(
-                f'eviction_policy is {other!r}; it must be "learned" or "lru"'
-            )

@@ -1,0 +1,50 @@
+"""Short names for weights on disk, which change when the weights do."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+
+def digest_of(description: object) -> bytes:
+    """Of anything that JSON can hold. Other objects stand for their repr."""
+    return hashlib.sha256(json.dumps(description, sort_keys=True, default=repr).encode()).digest()
+
+
+def _files(path: Path) -> list[Path]:
+    """Hidden folders hold a downloader's or git's records, which change without the weights."""
+    if not path.is_dir():
+        return [path]
+    found = []
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        found += [Path(folder, name) for name in names]
+    return sorted(file for file in found if file.is_file())
+
+
+def changed_since(path: Path, time_ns: int) -> bool:
+    """If so, what was loaded after that time may not be what is there now."""
+    return any(file.stat().st_ctime_ns > time_ns for file in _files(path))
+
+
+def stamp_of(path: Path) -> bytes:
+    """Reads no file. No write can keep a change time, but a copy has another."""
+    return digest_of(
+        [
+            (str(file.relative_to(path)), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for file in _files(path)
+            for stat in [file.stat()]
+        ]
+    )
+
+
+def content_of(path: Path) -> bytes:
+    """Reads every file."""
+    digests = {}
+    for file in _files(path):
+        digest = hashlib.sha256()
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        digests[str(file.relative_to(path))] = digest.hexdigest()
+    return digest_of(digests)

@@ -1,0 +1,69 @@
+"""vLLM's OffloadingConnector on kvtier. It sees the whole model, and so can share pages."""
+
+import copy
+from typing import Any
+
+import kvtier
+from kvtier.engines.vllm import _options, _shared_spec
+from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading_config, checked
+
+_PRIVATE = {"spec_name": "KvtierSpec", "spec_module_path": "kvtier.engines.vllm"}
+_SHARED = {"spec_name": "SharedSpec", "spec_module_path": _shared_spec.__name__}
+
+
+@checked
+class KvtierConnector(OffloadingConnector):
+    """Its pages are in a server if it is given one or a store, or if all ranks' are equal."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        options = vllm_config.kv_transfer_config.kv_connector_extra_config
+        _check_names(options)
+        # vLLM's scheduler reads this once it has its connector. A lost server must fail no request.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        self._engine = _shared_spec.Engine(vllm_config, kv_cache_config)
+        if _uses_a_server(vllm_config, kv_cache_config):
+            options = options | _SHARED | {_shared_spec.ENGINE: self._engine}
+        else:
+            options = {name: options[name] for name in options.keys() - _options.SHARING} | _PRIVATE
+        super().__init__(_with_options(vllm_config, options), role, kv_cache_config)
+
+    def on_new_request(self, request: Any) -> None:
+        self._engine.arriving[request.request_id] = request
+        try:
+            super().on_new_request(request)
+        finally:
+            self._engine.arriving.clear()
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Any:
+        return super().build_prom_metrics(
+            _with_options(vllm_config, _PRIVATE), metric_types, labelnames, per_engine_labelvalues
+        )
+
+
+def _check_names(options: dict[str, Any]) -> None:
+    unknown = [name for name in _options.unknown(options) if name not in _options.SHARING]
+    if refused := unknown + [name for name in _PRIVATE if name in options]:
+        raise kvtier.InvalidArgumentError(f"{refused[0]} is set; KvtierConnector has no such option")
+
+
+def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
+    offloading = build_offloading_config(config, kv_cache_config)
+    options = offloading.extra_config
+    obstacle = _shared_spec.obstacle(config, offloading)
+    shares = _options.read_text(options, "server") or _options.read_stores(options)
+    if shares and obstacle:
+        raise kvtier.InvalidArgumentError(f"this engine can use no server or store: {obstacle}")
+    for name in ("model_version", "weights_never_change"):
+        if name in options and not shares:
+            raise kvtier.InvalidArgumentError(f"{name} is set, but neither server nor store")
+    return bool(shares or (offloading.replicated_layout and not obstacle))
+
+
+def _with_options(config: Any, options: dict[str, Any]) -> Any:
+    config = copy.copy(config)
+    config.kv_transfer_config = copy.copy(config.kv_transfer_config)
+    config.kv_transfer_config.kv_connector_extra_config = options
+    return config

@@ -1,0 +1,163 @@
+"""All that decides a page's bytes, beside the tokens that vLLM's block hashes cover."""
+
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import vllm
+from vllm import envs
+from vllm.platforms import current_platform
+
+import kvtier
+from kvtier.engines import _fingerprint
+from kvtier.engines.vllm import _options
+
+_LOGGER = logging.getLogger("kvtier")
+
+_CACHE_FIELDS = (
+    "cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "kv_cache_layout",
+    "kv_sharing_fast_prefill",
+    "mamba_cache_dtype",
+    "mamba_ssm_cache_dtype",
+    "prefix_caching_hash_algo",
+    "sliding_window",
+)
+
+
+class Identity:
+    """The namespace of an engine's keys. Without `shares` it is one that no other engine has."""
+
+    def __init__(self, config: Any, kv_cache_config: Any, *, shares: bool) -> None:
+        options = config.kv_transfer_config.kv_connector_extra_config
+        self._is_stable = _options.read_flag(options, "weights_never_change")
+        self._started_ns = int(config.instance_id.partition("_")[0])
+        self._adapters: dict[str, tuple[bytes, bytes]] = {}
+        self._own = self._namespace = secrets.token_bytes(32)
+        if not shares:
+            return
+        if not self._is_stable:
+            _check_changes_are_seen(config)
+        _warn_of_random_hashes(config)
+        version = _options.read_text(options, "model_version")
+        self._namespace = _fingerprint.digest_of(self._describe(config, kv_cache_config, version))
+
+    @property
+    def namespace(self) -> bytes:
+        """Of requests without an adapter."""
+        return self._namespace
+
+    def namespace_of(self, adapter: Any) -> bytes:
+        if adapter is None:
+            return self._namespace
+        content = self._own if adapter.load_inplace else self._content_of(adapter.lora_path)
+        return _fingerprint.digest_of([self._namespace.hex(), content.hex()])
+
+    def reset(self) -> bool:
+        """The weights may have changed. Returns whether the namespace has."""
+        if not self._is_stable:
+            self._namespace = secrets.token_bytes(32)
+        return not self._is_stable
+
+    def _content_of(self, name: str) -> bytes:
+        """An adapter that the workers may have in another state stays this engine's own."""
+        path = Path(name).expanduser()
+        try:
+            stamp = _fingerprint.stamp_of(path)
+            if self._adapters.get(name, (None,))[0] != stamp:
+                content = _fingerprint.content_of(path)
+                is_known = not _fingerprint.changed_since(path, self._started_ns)
+                self._adapters[name] = stamp, content if is_known else self._own + stamp
+        except OSError:
+            return self._own
+        return self._adapters[name][1]
+
+    def _describe(self, config: Any, kv_cache_config: Any, version: str | None) -> dict[str, Any]:
+        parallel, speculation = config.parallel_config, config.speculative_config
+        draft = speculation and speculation.draft_model_config
+        return {
+            "engine": ["vllm", vllm.__version__],
+            # Each kind of GPU picks its own attention kernels, and those their own bytes.
+            "device": _device_name(),
+            "model": self._describe_model(config.model_config, config.load_config, version),
+            "draft": draft and self._describe_model(draft, config.load_config, version),
+            "speculation": speculation and [speculation.method, speculation.num_speculative_tokens],
+            "attention": config.attention_config.compile_factors(),
+            "adapters": config.lora_config and config.lora_config.compile_factors(),
+            "cache": {name: getattr(config.cache_config, name) for name in _CACHE_FIELDS},
+            "groups": [
+                [group.block_size, group.manager_config, list(group.kv_cache_specs.items())]
+                for group in kv_cache_config.kv_cache_groups
+            ],
+            "sharding": [
+                parallel.tensor_parallel_size,
+                parallel.prefill_context_parallel_size,
+                parallel.decode_context_parallel_size,
+                parallel.cp_kv_cache_interleave_size,
+            ],
+        }
+
+    def _describe_model(self, model: Any, loading: Any, version: str | None) -> dict[str, Any]:
+        # vLLM's list for its compiled graphs: dtype, quantisation, the whole config.json as
+        # overridden, and any field that a later release adds.
+        factors = dict(model.compile_factors())
+        for place in ("model", "model_weights", "revision"):
+            factors.pop(place, None)
+        media = model.multimodal_config
+        return {
+            "factors": factors,
+            "media": media and [media.mm_processor_kwargs, media.video_pruning_rate],
+            "loading": [loading.load_format, loading.model_loader_extra_config],
+            "seed": model.seed if loading.load_format == "dummy" else None,
+            "weights": version or self._name_weights(model),
+        }
+
+    def _name_weights(self, model: Any) -> str:
+        path = Path(model.model_weights or model.model)
+        commit = getattr(model.revision, "resolved", None)
+        if path.exists() and not _fingerprint.changed_since(path, self._started_ns):
+            return _fingerprint.stamp_of(path).hex()
+        if not path.exists() and not model.model_weights and commit:
+            return f"{model.model}@{commit}"
+        cause = "changed while vLLM started" if path.exists() else "is no folder and has no commit"
+        raise kvtier.FailedPreconditionError(
+            f"kvtier cannot tell which weights were loaded: {path} {cause}; start again, or name "
+            'them with "model_version" in kv_connector_extra_config'
+        )
+
+
+def _device_name() -> str:
+    try:
+        return str(current_platform.get_device_name())
+    except NotImplementedError:
+        return str(current_platform.device_name)
+
+
+def _check_changes_are_seen(config: Any) -> None:
+    ways = {
+        "--weight-transfer-config": config.weight_transfer_config,
+        "--worker-extension-cls": config.parallel_config.worker_extension_cls,
+        "VLLM_SERVER_DEV_MODE": envs.VLLM_SERVER_DEV_MODE,
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+        and config.lora_config,
+    }
+    if found := [name for name, is_open in ways.items() if is_open]:
+        raise kvtier.FailedPreconditionError(
+            f"with {found[0]}, weights or adapters can change without kvtier seeing it, and other "
+            'engines would get wrong pages; drop "server" and "store", or, if they never do, set '
+            '"weights_never_change": true in kv_connector_extra_config'
+        )
+
+
+def _warn_of_random_hashes(config: Any) -> None:
+    algorithm = config.cache_config.prefix_caching_hash_algo
+    if not algorithm.startswith("sha256") and "PYTHONHASHSEED" not in os.environ:
+        _LOGGER.warning(
+            "with %s, vLLM's block hashes differ between processes, so this engine will find no "
+            "other's pages, nor its own after a restart; use --prefix-caching-hash-algo sha256, or "
+            "give all engines the same PYTHONHASHSEED",
+            algorithm,
+        )

@@ -1,0 +1,124 @@
+"""The manager and the workers of an engine whose host pages are in a server."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import kvtier
+from kvtier.engines.vllm import _options
+from kvtier.engines.vllm._identity import Identity
+from kvtier.engines.vllm._interface import base, checked
+from kvtier.engines.vllm._shared_manager import SharedManager, SharedPages
+from kvtier.engines.vllm._shared_request import Group
+from kvtier.engines.vllm._spec import KvtierSpec, Worker, make_copier
+
+# The key of an Engine in the extra_config that the connector gives to the spec.
+ENGINE = "kvtier_engine"
+_MAX_EVENTS = 1 << 20
+
+
+@dataclass
+class Engine:
+    """What the connector sees and a spec cannot."""
+
+    config: Any
+    kv_cache_config: Any
+    arriving: dict[str, Any] = field(default_factory=dict)
+
+
+def obstacle(config: Any, offloading: Any) -> str | None:
+    """Why the engine cannot have its pages in a server, if it cannot."""
+    parallel = config.parallel_config
+    executor = parallel.distributed_executor_backend
+    if offloading.parallel.pp_size > 1:
+        return "the blocks of pipeline stages can differ in size"
+    if parallel.nnodes_within_dp > 1 or executor == "ray":
+        return "its workers may be on several machines"
+    if executor == "external_launcher":
+        return "each of its ranks has a scheduler of its own"
+    if offloading.cache.blocks_per_chunk > 1:
+        return "block_size or blocks_per_chunk makes a chunk of several blocks"
+    if int(offloading.extra_config.get("sync_load_budget_bytes", 0)) > 0:
+        return "with sync_load_budget_bytes, vLLM would stop when the server does"
+    return None
+
+
+@checked
+class SharedSpec(base.OffloadingSpec):
+    """vLLM makes one in its scheduler and one in each worker, and all join one attachment."""
+
+    build_metric_definitions = KvtierSpec.build_metric_definitions
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._engine: Engine = self.extra_config[ENGINE]
+        # vLLM then has only the first rank store.
+        self.replicated_layout = config.replicated_layout
+        self._shard_bytes: int = config.worker_kv_bytes_per_block
+        self._shards = 1 if self.replicated_layout else config.parallel.world_size
+        self._server = self._choose_server()
+
+    def get_manager(self) -> Any:
+        shares = any(self.extra_config.get(name) for name in ("server", "store"))
+        identity = Identity(self._engine.config, self._engine.kv_cache_config, shares=shares)
+        groups = {
+            group.group_id: Group(
+                group.tokens_per_block,
+                group.tokens_per_block // self.tokens_per_hash,
+                group.sliding_window_size_in_chunks,
+            )
+            for group in self.config.groups
+        }
+        events = self.kv_events_config.enable_kv_cache_events
+        cache = self._connect(_MAX_EVENTS if events else 0)
+        return SharedManager(cache, groups, identity, self._engine.arriving, events=events)
+
+    def get_worker(self, kv_caches: Any) -> Any:
+        def attach(device: kvtier.DevicePool) -> kvtier.HostPool:
+            if device.geometry.page_bytes > self._shard_bytes:
+                raise kvtier.FailedPreconditionError(
+                    f"a block has {device.geometry.page_bytes} bytes on this rank, and vLLM's "
+                    f"scheduler counts {self.config.worker_kv_bytes_per_block}"
+                )
+            shard = self.config.parallel.rank % self._shards
+            return cache.host_pool(device, offset=shard * self._shard_bytes)
+
+        def ids_of(pages: SharedPages) -> list[int]:
+            if pages.attachment != attachment:
+                raise RuntimeError(
+                    f"vLLM's scheduler is engine {pages.attachment}, and this worker {attachment}"
+                )
+            return pages.ids
+
+        # The pool keeps the connection.
+        with self._connect() as cache:
+            attachment = cache.attachment
+            return Worker(make_copier(self.config, kv_caches, attach), ids_of)
+
+    def _connect(self, max_events: int = 0) -> kvtier.HostCache:
+        # An operator may give the same engine id to each run.
+        engine = self._engine.config
+        return kvtier.HostCache.connect(
+            self._server,
+            page_bytes=self._shards * self._shard_bytes,
+            page_size=min(*self.tokens_per_block, 1 << 16),
+            attachment=f"vllm {self.config.engine_id[-128:]} {engine.instance_id}",
+            max_events=max_events,
+        )
+
+    def _choose_server(self) -> str | kvtier.PrivateServer:
+        options = self.extra_config
+        if server := _options.read_text(options, "server"):
+            for name in (*_options.SIZES, "store", "eviction_policy"):
+                if name in options:
+                    raise kvtier.InvalidArgumentError(
+                        f"both server and {name} are set; kvtier serve has a flag for it"
+                    )
+            return server
+        page_bytes = self._shards * self._shard_bytes
+        # As a pool pads its pages.
+        stride = page_bytes if page_bytes < 1 << 16 else -(-page_bytes // 4096) * 4096
+        return kvtier.PrivateServer(
+            size=_options.count_chunks(self.config, stride) * stride,
+            stores=_options.read_stores(options),
+            eviction=_options.choose_eviction(self.config),
+        )
