@@ -46,13 +46,18 @@ def pointers(tensors, groups, blocks, firsts=None):
     )
 
 
+def host_pool(pages):
+    return lambda device: kvtier.HostPool(device, pages=pages)
+
+
 class Rig:
     def __init__(self, device, layout="layers outermost", groups=None, **options):
         self.raw = random_bytes(device)
         self.split = LAYOUTS[layout]
         self.tensors = self.split(self.raw)
         self.groups = groups or [range(len(self.tensors))]
-        self.copier = BlockCopier(self.tensors, self.groups, chunks=8, **options)
+        pages = 8 * options.get("blocks_per_chunk", 1)
+        self.copier = BlockCopier(self.tensors, self.groups, host_pool(pages), **options)
 
     def at(self, *blocks, firsts=None):
         return pointers(self.tensors, self.groups, blocks, firsts)
@@ -229,7 +234,7 @@ def check_remapping():
     anchor = torch.empty(64 << 20, dtype=torch.int8, device="cuda")  # keeps the addresses reserved
     raw = torch.randint(-128, 128, (size,), dtype=torch.int8, device="cuda")
     tensors = list(raw.view(2, 40, -1))
-    copier = BlockCopier(tensors, [[0, 1]], chunks=40)
+    copier = BlockCopier(tensors, [[0, 1]], host_pool(40))
     job, address, expected = pointers(tensors, [[0, 1]], [range(40)]), raw.data_ptr(), raw.cpu()
     copier.store(1, job, range(40))
     torch.cuda.synchronize()  # all that vLLM does before it unmaps

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import kvtier
+from kvtier.engines._options import SHARING, read_stores, read_text
 from kvtier.engines.vllm import _options, _shared_spec
 from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading_config, checked
 
@@ -24,7 +25,7 @@ class KvtierConnector(OffloadingConnector):
         if _uses_a_server(vllm_config, kv_cache_config):
             options = options | _SHARED | {_shared_spec.ENGINE: self._engine}
         else:
-            options = {name: options[name] for name in options.keys() - _options.SHARING} | _PRIVATE
+            options = {name: options[name] for name in options.keys() - SHARING} | _PRIVATE
         super().__init__(_with_options(vllm_config, options), role, kv_cache_config)
 
     def on_new_request(self, request: Any) -> None:
@@ -44,7 +45,7 @@ class KvtierConnector(OffloadingConnector):
 
 
 def _check_names(options: dict[str, Any]) -> None:
-    unknown = [name for name in _options.unknown(options) if name not in _options.SHARING]
+    unknown = [name for name in _options.unknown(options) if name not in SHARING]
     if refused := unknown + [name for name in _PRIVATE if name in options]:
         raise kvtier.InvalidArgumentError(f"{refused[0]} is set; KvtierConnector has no such option")
 
@@ -53,7 +54,7 @@ def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
     offloading = build_offloading_config(config, kv_cache_config)
     options = offloading.extra_config
     obstacle = _shared_spec.obstacle(config, offloading)
-    shares = _options.read_text(options, "server") or _options.read_stores(options)
+    shares = read_text(options, "server") or read_stores(options)
     if shares and obstacle:
         raise kvtier.InvalidArgumentError(f"this engine can use no server or store: {obstacle}")
     for name in ("model_version", "weights_never_change"):

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 import kvtier
 from kvtier.engines import _fingerprint
-from kvtier.engines.vllm import _options
+from kvtier.engines._options import read_flag, read_text
 
 _LOGGER = logging.getLogger("kvtier")
 
@@ -33,7 +33,7 @@ class Identity:
 
     def __init__(self, config: Any, kv_cache_config: Any, *, shares: bool) -> None:
         options = config.kv_transfer_config.kv_connector_extra_config
-        self._is_stable = _options.read_flag(options, "weights_never_change")
+        self._is_stable = read_flag(options, "weights_never_change")
         self._started_ns = int(config.instance_id.partition("_")[0])
         self._adapters: dict[str, tuple[bytes, bytes]] = {}
         self._own = self._namespace = secrets.token_bytes(32)
@@ -42,7 +42,7 @@ class Identity:
         if not self._is_stable:
             _check_changes_are_seen(config)
         _warn_of_random_hashes(config)
-        version = _options.read_text(options, "model_version")
+        version = read_text(options, "model_version")
         self._namespace = _fingerprint.digest_of(self._describe(config, kv_cache_config, version))
 
     @property

@@ -1,14 +1,12 @@
 """What kv_connector_extra_config says."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import kvtier
-from kvtier._core import _read_bytes
+from kvtier.engines._options import read_count
 
 SIZES = ("cpu_bytes_to_use", "cpu_blocks_to_use")
-SHARING = ("server", "store", "model_version", "weights_never_change")
 # What KvtierSpec or vLLM's connector acts on.
 _KNOWN = (
     *SIZES,
@@ -29,44 +27,6 @@ def unknown(options: Mapping[str, Any]) -> list[str]:
     return [name for name, value in options.items() if value and name not in _KNOWN]
 
 
-def read_flag(options: Mapping[str, Any], name: str) -> bool:
-    """vLLM's dotted flags may leave it as text."""
-    value = options.get(name, False)
-    if str(value).lower() not in ("true", "false"):
-        raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be true or false")
-    return str(value).lower() == "true"
-
-
-def read_text(options: Mapping[str, Any], name: str) -> str | None:
-    value = options.get(name)
-    if value is None or (isinstance(value, str) and value):
-        return value
-    raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be text that is not empty")
-
-
-def read_stores(options: Mapping[str, Any]) -> list[str]:
-    """The error repeats no value, which may hold a password."""
-    value = options.get("store")
-    urls = [] if value is None else [value] if isinstance(value, str) else value
-    if isinstance(urls, list) and all(isinstance(url, str) and url for url in urls):
-        return urls
-    raise kvtier.InvalidArgumentError("store must be a URL, or a list of URLs")
-
-
-def _read_count(options: Mapping[str, Any], name: str) -> int:
-    """JSON has 8e9 as a float, and vLLM's dotted flags may leave a number as text."""
-    value = options[name]
-    is_bytes = name == "cpu_bytes_to_use"
-    try:
-        if not isinstance(value, bool) and (is_bytes or int(value) == float(value)):
-            return value if isinstance(value, int) else math.floor(float(value))
-    except (OverflowError, TypeError, ValueError):
-        pass
-    if is_bytes and isinstance(value, str):
-        return _read_bytes(name, value)
-    raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be a whole number")
-
-
 def count_chunks(config: Any, block_bytes: int) -> int:
     """Of `block_bytes` on all ranks together. Each process works this out alone, and must agree."""
     options = config.extra_config
@@ -76,7 +36,7 @@ def count_chunks(config: Any, block_bytes: int) -> int:
             "kv_connector_extra_config must set exactly one of cpu_bytes_to_use and "
             "cpu_blocks_to_use"
         )
-    size = _read_count(options, names[0])
+    size = read_count(options, names[0], is_bytes=names[0] == "cpu_bytes_to_use")
     chunk_size: int = config.cache.blocks_per_chunk
     if names[0] == "cpu_bytes_to_use":
         if config.parallel.pp_size > 1:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import kvtier
+from kvtier.engines._options import read_stores, read_text
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._identity import Identity
 from kvtier.engines.vllm._interface import base, checked
@@ -107,7 +108,7 @@ class SharedSpec(base.OffloadingSpec):
 
     def _choose_server(self) -> str | kvtier.PrivateServer:
         options = self.extra_config
-        if server := _options.read_text(options, "server"):
+        if server := read_text(options, "server"):
             for name in (*_options.SIZES, "store", "eviction_policy"):
                 if name in options:
                     raise kvtier.InvalidArgumentError(
@@ -119,6 +120,6 @@ class SharedSpec(base.OffloadingSpec):
         stride = page_bytes if page_bytes < 1 << 16 else -(-page_bytes // 4096) * 4096
         return kvtier.PrivateServer(
             size=_options.count_chunks(self.config, stride) * stride,
-            stores=_options.read_stores(options),
+            stores=read_stores(options),
             eviction=_options.choose_eviction(self.config),
         )

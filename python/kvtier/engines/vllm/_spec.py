@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import kvtier
+from kvtier.engines._options import SHARING
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._copier import BlockCopier
 from kvtier.engines.vllm._interface import base, checked
@@ -38,7 +39,7 @@ class KvtierSpec(base.OffloadingSpec):
 
     def get_manager(self) -> Any:
         for name in _options.unknown(self.extra_config):
-            advice = "; use KvtierConnector for it" if name in _options.SHARING else ""
+            advice = "; use KvtierConnector for it" if name in SHARING else ""
             logging.getLogger("kvtier").warning("KvtierSpec ignores %s%s", name, advice)
         return ChunkManager(
             self._chunks,
