@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import kvtier
 from kvtier.engines.vllm._copier import BlockCopier
 from support import run_python
 
