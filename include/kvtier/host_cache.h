@@ -137,6 +137,7 @@ class HostCache {
   absl::Status Publish(absl::Span<const PageKey> keys) const;
   absl::Status Abandon(absl::Span<const PageKey> keys) const;
   absl::Status Touch(absl::Span<const PageKey> keys) const;
+  absl::Status TouchGroups(absl::Span<const GroupKeys> groups) const;
 
   // Fetches those of `keys` that follow the ones in memory, as far as the stores have them.
   absl::StatusOr<HostFetch> StartFetch(absl::Span<const PageKey> keys) const;

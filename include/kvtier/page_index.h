@@ -41,6 +41,17 @@ struct Reservation {
   std::vector<PageKey> evicted;
 };
 
+// One request's pages in one layer group.
+struct GroupKeys {
+  // One for each page from the request's first token on, whether or not it is cached.
+  std::vector<PageKey> keys{};
+  // Tokens in a page.
+  int64_t page_size = 16;
+  // How many of the pages before its end a hit needs: those of a window, or 1 for a snapshot of
+  // recurrent state. 0 stands for all.
+  int64_t window = 0;
+};
+
 struct PageIndexStats {
   int64_t pages = 0;
   int64_t free_pages = 0;
@@ -83,6 +94,10 @@ class PageIndex {
   // Tells the policy that one request used `keys`. Call it once for each request, after reserving
   // its pages. Keys that the index lacks are skipped.
   void Touch(absl::Span<const PageKey> keys) const;
+  // In its place for a model with several layer groups, or with a window or recurrent state. The
+  // policy knows the request by the first group's keys, even if the index has none of them, and
+  // keeps the windows where requests resume. Reserve a window's keys one by one: they are no chain.
+  absl::Status TouchGroups(absl::Span<const GroupKeys> groups) const;
 
   // Frees up to `count` evictable pages and returns the keys that were published in them.
   std::vector<PageKey> Evict(int64_t count) const;

@@ -75,6 +75,12 @@ nb::object Reserve(const PyHostCache& self, nb::handle key_list, nb::handle pare
   return ReservationRecord(Unlocked([&] { return cache->Reserve(keys, parent); }));
 }
 
+void TouchGroups(const PyHostCache& self, nb::handle group_list) {
+  const auto cache = self.Get();
+  const std::vector<GroupKeys> groups = ReadGroups(group_list);
+  Unlocked([&] { return cache->TouchGroups(groups); });
+}
+
 nb::list LookupEach(const PyHostCache& self, nb::handle keys) {
   nb::list flags;
   for (const bool found : OnKeys<&HostCache::LookupEach>(self, keys)) flags.append(found);
@@ -187,6 +193,7 @@ void BindHostCache(nb::module_& module) {
       .def("publish", OnKeys<&HostCache::Publish>, "keys"_a)
       .def("abandon", OnKeys<&HostCache::Abandon>, "keys"_a)
       .def("touch", OnKeys<&HostCache::Touch>, "keys"_a)
+      .def("touch_groups", TouchGroups, "groups"_a)
       .def(
           "start_fetch",
           [](const PyHostCache& self, nb::handle keys) {

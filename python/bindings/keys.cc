@@ -45,6 +45,16 @@ std::vector<PageKey> ReadKeys(nb::handle keys) {
   return result;
 }
 
+std::vector<GroupKeys> ReadGroups(nb::handle groups) {
+  std::vector<GroupKeys> result;
+  for (const nb::handle group : ReadItems("groups", groups)) {
+    ExpectRecord("an entry of groups", group, "GroupKeys");
+    result.push_back({ReadKeys(group.attr("keys")), IntField<int64_t>(group, "page_size"),
+                      IntField<int64_t>(group, "window")});
+  }
+  return result;
+}
+
 nb::list KeyList(const std::vector<PageKey>& keys) {
   nb::list list;
   for (const PageKey& key : keys) list.append(ToBytes(key));
@@ -155,6 +165,12 @@ void BindKeys(nb::module_& module) {
       .def(
           "touch", [](const PageIndex& self, nb::handle keys) { self.Touch(ReadKeys(keys)); },
           "keys"_a)
+      .def(
+          "touch_groups",
+          [](const PageIndex& self, nb::handle groups) {
+            Check(self.TouchGroups(ReadGroups(groups)));
+          },
+          "groups"_a)
       .def(
           "evict", [](const PageIndex& self, int64_t count) { return KeyList(self.Evict(count)); },
           "count"_a)

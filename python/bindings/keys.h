@@ -22,6 +22,8 @@ ModelIdentity ReadIdentity(nb::handle identity);
 RequestScope ReadScope(nb::handle scope);
 EvictionPolicy ReadEviction(const std::string& eviction);
 std::vector<PageKey> ReadKeys(nb::handle keys);
+// From kvtier.GroupKeys.
+std::vector<GroupKeys> ReadGroups(nb::handle groups);
 // A key, or None.
 std::optional<PageKey> ReadParent(nb::handle parent);
 

@@ -23,6 +23,7 @@ from typing_extensions import Buffer, Self
 from kvtier._records import (
     CacheEvents,
     CacheStats,
+    GroupKeys,
     Hit,
     ModelIdentity,
     PageIndexStats,
@@ -318,6 +319,8 @@ class PageIndex:
         """Frees the pages of reserved keys."""
     def touch(self, keys: Iterable[bytes]) -> None:
         """Tells the policy that one request used `keys`."""
+    def touch_groups(self, groups: Iterable[GroupKeys]) -> None:
+        """The same for a model with windows or recurrent state. The first group names it."""
     def evict(self, count: int) -> list[bytes]:
         """Frees up to `count` pages, and returns their keys."""
     def stats(self) -> PageIndexStats: ...
@@ -383,6 +386,8 @@ class HostCache(Closable):
         """Frees the pages of reserved keys."""
     def touch(self, keys: Iterable[bytes]) -> None:
         """Tells the policy that one request used `keys`."""
+    def touch_groups(self, groups: Iterable[GroupKeys]) -> None:
+        """The same for a model with windows or recurrent state. The first group names it."""
     def start_fetch(self, keys: Iterable[bytes]) -> HostFetch:
         """Fetches the keys that follow those in memory, as far as the stores have them."""
     def lookup_each(self, keys: Iterable[bytes]) -> list[bool]:

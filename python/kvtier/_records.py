@@ -51,6 +51,17 @@ class RequestScope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupKeys:
+    """One request's pages in one layer group."""
+
+    keys: Sequence[bytes]
+    """One for each page from the request's first token on, whether or not it is cached."""
+    page_size: int = 16
+    window: int = 0
+    """How many of the pages before its end a hit needs: 1 for recurrent state, and 0 for all."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PoolRequest:
     """A pool that an engine needs. New pools divide their bytes in proportion to `weight`."""
 

@@ -255,6 +255,29 @@ void EntryTable::Use(absl::Span<const EntryId> chain) {
                    .first_depth = entries_[chain.front()].depth_});
 }
 
+void EntryTable::UseGroups(absl::Span<const GroupKeys> groups) {
+  if (groups.empty() || groups.front().keys.empty()) return;
+  const GroupKeys& first = groups.front();
+  std::vector<uint64_t> digests(first.keys.size());
+  std::ranges::transform(first.keys, digests.begin(), Digest);
+  std::vector<GroupUse> uses;
+  for (const GroupKeys& group : groups) {
+    GroupUse& use = uses.emplace_back();
+    use.window = group.window;
+    int64_t end = 0;
+    for (const EntryId id : FindAll(group.keys)) {
+      end += group.page_size;
+      if (id == kNoEntry) continue;
+      assert(entries_[id].held());
+      use.entries.push_back(id);
+      use.places.push_back(std::min((end - 1) / first.page_size, std::ssize(digests) - 1));
+      if (entries_[id].used_) use.hits = std::ssize(use.entries);
+      entries_[id].used_ = true;
+    }
+  }
+  evictor_->OnGroupsUse(digests, uses);
+}
+
 int64_t EntryTable::Shortfall(int64_t pages, int64_t free_pages, bool keep_runs) const {
   const bool has_filled = pages > free_pages || evictions_ > 0;
   const int64_t spare = keep_runs && has_filled && pages > 0 ? spare_pages_ : 0;

@@ -131,6 +131,8 @@ class EntryTable {
   }
   // Reports one request's entries, which are held, to the policy.
   void Use(absl::Span<const EntryId> chain);
+  // The same for those of `groups`' keys that it has.
+  void UseGroups(absl::Span<const GroupKeys> groups);
 
   // How many entries to evict before taking `pages` from a tier with `free_pages`. With `keep_runs`
   // a full tier of small pages also keeps a few pages free. Each allocation cuts a run, and the cut

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/types/span.h"
 
@@ -29,6 +30,17 @@ struct ChainUse {
   int32_t first_depth = 0;
 };
 
+// What this tier has of one request's pages in one layer group, first page first.
+struct GroupUse {
+  std::vector<EntryId> entries;
+  // For each, the page of the request in which it ends.
+  std::vector<int32_t> places;
+  // No earlier use has named the entries from this one on.
+  int64_t hits = 0;
+  // As GroupKeys'.
+  int64_t window = 0;
+};
+
 // Chooses a table's victims among its *candidates*: the entries that are not held and have no
 // child. The table offers nothing else, so no policy can evict a page before its descendants.
 //
@@ -42,6 +54,9 @@ class Evictor {
   virtual void OnInsert(const NewEntry& entry) = 0;
   // A request has ended. None of its entries is a candidate during the call.
   virtual void OnUse(const ChainUse& use) = 0;
+  // The same for a request in several groups. `digests` has at least one, for each of its pages.
+  virtual void OnGroupsUse(absl::Span<const uint64_t> digests,
+                           absl::Span<const GroupUse> groups) = 0;
 
   // Neither call is a use: a page may be held and let go by a request that never runs, and a
   // parent becomes a candidate right after its last child has left.

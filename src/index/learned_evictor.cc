@@ -1,6 +1,7 @@
 #include "index/learned_evictor.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <tuple>
 #include <utility>
@@ -11,17 +12,20 @@ namespace {
 // Candidates rated for the first choice in a series of evictions, and for each further one.
 constexpr size_t kSampleSize = 64;
 constexpr size_t kSampleRenewal = 16;
+constexpr int kMostHalvings = 40;
 
 }  // namespace
 
-LearnedEvictor::LearnedEvictor(int64_t capacity) : history_(capacity), pages_(capacity) {
-  candidates_.reserve(capacity);
+LearnedEvictor::LearnedEvictor(int64_t capacity)
+    : history_(capacity), pages_(capacity), roles_(capacity) {
+  candidates_.front().reserve(capacity);
 }
 
 void LearnedEvictor::OnInsert(const NewEntry& entry) {
   pages_[entry.id] = {.fingerprint = static_cast<uint32_t>(entry.digest),
                       .time = history_.now(),
                       .serial = ++insertions_};
+  roles_[entry.id] = {};
   sample_.clear();
   last_victim_ = kNoEntry;
 }
@@ -45,10 +49,44 @@ void LearnedEvictor::OnUse(const ChainUse& use) {
   last_victim_ = next_victim_ = kNoEntry;
 }
 
+void LearnedEvictor::OnGroupsUse(absl::Span<const uint64_t> digests,
+                                 absl::Span<const GroupUse> groups) {
+  const uint32_t now = history_.now();
+  uint32_t duration = 0;
+  for (const GroupUse& group : groups) {
+    if (group.hits == std::ssize(group.entries)) continue;
+    duration = std::max(duration, now - pages_[group.entries[group.hits]].time);
+  }
+  const std::vector<uint32_t> fingerprints(digests.begin(), digests.end());
+  const std::vector<UseHistory::Piece> pieces = history_.Record(fingerprints, duration);
+  for (const GroupUse& group : groups) Assign(group, pieces, now);
+  sample_.clear();
+  last_victim_ = next_victim_ = kNoEntry;
+}
+
+// A page shares the fate of the stretch that it ends in. So does the last window of each stretch,
+// where requests resume. Earlier windows serve only a request that turns off there.
+void LearnedEvictor::Assign(const GroupUse& group, absl::Span<const UseHistory::Piece> pieces,
+                            uint32_t now) {
+  size_t i = group.entries.size();
+  for (auto piece = pieces.rbegin(); piece != pieces.rend(); ++piece) {
+    for (int64_t later = 0; i > 0 && group.places[i - 1] >= piece->begin; ++later) {
+      const EntryId id = group.entries[--i];
+      pages_[id].stretch = piece->stretch;
+      pages_[id].time = now;
+      roles_[id] = {.alone = group.window > 0};
+      if (group.window == 0 || later < group.window) continue;
+      const float worth = history_.WorthOfWindow(*piece, group.places[i], group.window);
+      roles_[id].halvings = std::clamp(-std::ilogb(worth) - 1, 0, kMostHalvings);
+    }
+  }
+}
+
 void LearnedEvictor::AddCandidate(EntryId id) {
   Page& page = pages_[id];
-  page.place = static_cast<int32_t>(candidates_.size());
-  candidates_.push_back(id);
+  std::vector<EntryId>& candidates = CandidatesLike(id);
+  page.place = static_cast<int32_t>(candidates.size());
+  candidates.push_back(id);
   if (last_victim_ == kNoEntry) return;
   const Page& victim = pages_[std::exchange(last_victim_, kNoEntry)];
   if (page.stretch == victim.stretch && page.time == victim.time) next_victim_ = id;
@@ -56,9 +94,10 @@ void LearnedEvictor::AddCandidate(EntryId id) {
 
 void LearnedEvictor::RemoveCandidate(EntryId id) {
   const int32_t place = pages_[id].place;
-  candidates_[place] = candidates_.back();
-  pages_[candidates_.back()].place = place;
-  candidates_.pop_back();
+  std::vector<EntryId>& candidates = CandidatesLike(id);
+  candidates[place] = candidates.back();
+  pages_[candidates.back()].place = place;
+  candidates.pop_back();
   pages_[id].place = -1;
   if (id == next_victim_) next_victim_ = kNoEntry;
 }
@@ -73,7 +112,8 @@ LearnedEvictor::Rating LearnedEvictor::Rate(EntryId id) const {
   const Page& page = pages_[id];
   const uint32_t age = history_.now() - page.time;
   if (page.stretch != kNoStretch) {
-    return {id, history_.HitDensity(page.stretch, page.time).value_or(0), age};
+    const float density = history_.HitDensity(page.stretch, page.time).value_or(0);
+    return {id, density / static_cast<float>(uint64_t{1} << roles_[id].halvings), age};
   }
   // Its request may still be running, so it stays until the cache has turned over once.
   const bool recent = insertions_ - page.serial < pages_.size();
@@ -81,9 +121,12 @@ LearnedEvictor::Rating LearnedEvictor::Rate(EntryId id) const {
 }
 
 void LearnedEvictor::Sample() {
-  if (candidates_.size() <= kSampleSize) {
+  const auto& [ends, alone] = candidates_;
+  if (ends.size() + alone.size() <= kSampleSize) {
     sample_.clear();
-    for (const EntryId id : candidates_) sample_.push_back(Rate(id));
+    for (const std::vector<EntryId>& candidates : candidates_) {
+      for (const EntryId id : candidates) sample_.push_back(Rate(id));
+    }
     return;
   }
   std::erase_if(sample_, [&](const Rating& rating) { return pages_[rating.id].place < 0; });
@@ -92,7 +135,10 @@ void LearnedEvictor::Sample() {
   sample_.resize(kSampleSize);
   // Separate passes let the cache misses of each overlap.
   const absl::Span<Rating> fresh = absl::MakeSpan(sample_).subspan(kept);
-  for (Rating& rating : fresh) rating.id = candidates_[random_() % candidates_.size()];
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    const std::vector<EntryId>& from = ends.empty() || (i % 2 == 1 && !alone.empty()) ? alone : ends;
+    fresh[i].id = from[random_() % from.size()];
+  }
   for (const Rating& rating : fresh) history_.Prefetch(pages_[rating.id].stretch);
   for (Rating& rating : fresh) rating = Rate(rating.id);
 }
@@ -106,6 +152,8 @@ EntryId LearnedEvictor::Choose() {
   });
   // Recency decides, unless the model is sure enough of a better victim.
   const Rating& poorest = sample_.front();
+  // A window that requests have long passed is as young as its conversation.
+  if (roles_[poorest.id].halvings > 0) return poorest.id;
   const Rating& oldest =
       *std::max_element(sample_.begin(), sample_.end(),
                         [](const Rating& a, const Rating& b) { return a.age < b.age; });

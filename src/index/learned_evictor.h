@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <random>
 #include <vector>
@@ -17,6 +18,7 @@ class LearnedEvictor final : public Evictor {
 
   void OnInsert(const NewEntry& entry) override;
   void OnUse(const ChainUse& use) override;
+  void OnGroupsUse(absl::Span<const uint64_t> digests, absl::Span<const GroupUse> groups) override;
   void AddCandidate(EntryId id) override;
   void RemoveCandidate(EntryId id) override;
   EntryId PopVictim() override;
@@ -31,8 +33,14 @@ class LearnedEvictor final : public Evictor {
     uint32_t time = 0;
     // The value of `insertions_` at its own.
     uint32_t serial = 0;
-    // Its place in `candidates_`, or -1.
+    // Its place among its candidates, or -1.
     int32_t place = -1;
+  };
+  struct Role {
+    // A page of a window, or a snapshot.
+    bool alone : 1 = false;
+    // It is worth its stretch's density, halved so many times.
+    uint8_t halvings : 7 = 0;
   };
   struct Rating {
     EntryId id;
@@ -40,13 +48,17 @@ class LearnedEvictor final : public Evictor {
     uint32_t age;
   };
 
+  void Assign(const GroupUse& group, absl::Span<const UseHistory::Piece> pieces, uint32_t now);
+  std::vector<EntryId>& CandidatesLike(EntryId id) { return candidates_[roles_[id].alone]; }
   Rating Rate(EntryId id) const;
   void Sample();
   EntryId Choose();
 
   UseHistory history_;
   std::vector<Page> pages_;
-  std::vector<EntryId> candidates_;
+  std::vector<Role> roles_;
+  // The ends of chains, and the pages that stand alone, among which the former would be lost.
+  std::array<std::vector<EntryId>, 2> candidates_;
   // Serves one series of evictions: any insertion or use empties it.
   std::vector<Rating> sample_;
   std::minstd_rand random_;

@@ -9,13 +9,15 @@
 
 namespace kvtier::internal {
 
-// Evicts the candidate whose last use is oldest. A request refreshes its last page first.
+// Evicts the candidate whose last use is oldest. A request refreshes its last page first. Of a
+// window group it refreshes the window that it resumed from, and its last.
 class LruEvictor final : public Evictor {
  public:
   explicit LruEvictor(int64_t capacity) : last_use_(capacity) {}
 
   void OnInsert(const NewEntry& entry) override { last_use_[entry.id] = ++clock_; }
   void OnUse(const ChainUse& use) override;
+  void OnGroupsUse(absl::Span<const uint64_t> digests, absl::Span<const GroupUse> groups) override;
   void AddCandidate(EntryId id) override;
   void RemoveCandidate(EntryId id) override;
   EntryId PopVictim() override;

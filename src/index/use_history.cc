@@ -17,6 +17,10 @@ constexpr int64_t kLeastTags = 1 << 20;
 
 constexpr uint8_t kMostForks = 15;
 
+// Until more requests than this say otherwise, one may resume anywhere. Counts fade over the second.
+constexpr float kPriorResumptions = 4;
+constexpr float kRememberedResumptions = 1024;
+
 char TagOf(uint32_t fingerprint) { return static_cast<char>(fingerprint); }
 
 // A stretch is named by its first page's fingerprint. Of what is left after a split only the tags
@@ -65,6 +69,8 @@ std::vector<UseHistory::Piece> UseHistory::Record(absl::Span<const uint32_t> fin
     matches.push_back(*match);
   }
 
+  if (!matches.empty()) CountResumption(matches.back());
+
   // New pages share the fate of a line of requests that they extend, but not of a shared prefix.
   if (known < size && !matches.empty() && matches.back().past.forks == 0) {
     matches.back().end = size;
@@ -91,6 +97,31 @@ std::optional<float> UseHistory::HitDensity(StretchId id, uint32_t time) const {
   const Stretch& stretch = stretches_[id];
   if (stretch.tags.empty() || stretch.past.time != time) return std::nullopt;
   return model_.HitDensity(stretch.traits, stretch.band, now_ - time);
+}
+
+void UseHistory::CountResumption(const Match& match) {
+  Resumptions& seen = resumptions_[match.kind];
+  if (seen.total >= kRememberedResumptions) {
+    for (float& count : seen.counts) count = count < 1e-9F ? 0 : count / 2;
+    seen.total /= 2;
+  }
+  ++seen.counts[LogLevel(match.unused)];
+  ++seen.total;
+}
+
+// The page serves the requests that resume within a window after it. Each gains the whole piece up
+// to there for one window, so if they resume anywhere alike, every page is worth the piece's own.
+float UseHistory::WorthOfWindow(const Piece& piece, int32_t place, int64_t window) const {
+  const Resumptions& seen = resumptions_[stretches_[piece.stretch].traits.kind];
+  const int32_t distance = piece.end - 1 - place;
+  float for_each_page = 0;
+  for (int level = LogLevel(std::max<int64_t>(1, distance - window)); level <= LogLevel(distance);
+       ++level) {
+    const auto width = static_cast<float>(1 << (level - 1));
+    for_each_page = std::max(for_each_page, seen.counts[level] / width);
+  }
+  const auto gain = static_cast<float>(place + 1 - piece.begin);
+  return (for_each_page * gain + kPriorResumptions) / (seen.total + kPriorResumptions);
 }
 
 StretchId UseHistory::Find(absl::Span<const uint32_t> fingerprints, int32_t at) const {
@@ -123,7 +154,11 @@ std::optional<UseHistory::Match> UseHistory::Claim(absl::Span<const uint32_t> fi
   model_.CountUse(stretch.traits, band,
                   stretch.weight * static_cast<float>(same) / static_cast<float>(tags.size()));
 
-  Match match{.begin = at, .end = at + static_cast<int32_t>(same), .past = stretch.past};
+  Match match{.begin = at,
+              .end = at + static_cast<int32_t>(same),
+              .past = stretch.past,
+              .kind = stretch.traits.kind,
+              .unused = static_cast<int32_t>(tags.size() - same)};
   match.past.gap = match.past.uses == 0 ? wait : (match.past.gap + wait) / 2;
   match.past.uses += match.past.uses < std::numeric_limits<uint16_t>::max();
   if (same == tags.size()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <optional>
@@ -40,6 +41,9 @@ class UseHistory {
   std::vector<Piece> Record(absl::Span<const uint32_t> fingerprints, uint32_t duration);
   // For a stretch that was recorded at `time`. Empty if it has been forgotten.
   std::optional<float> HitDensity(StretchId id, uint32_t time) const;
+  // What a page of a window that ends in page `place` of a piece just recorded is worth, as a share
+  // of the piece's density. Above 0.
+  float WorthOfWindow(const Piece& piece, int32_t place, int64_t window) const;
   void Prefetch(StretchId id) const {
     if (id != kNoStretch) __builtin_prefetch(&stretches_[id].past);
   }
@@ -72,8 +76,17 @@ class UseHistory {
     int32_t begin = 0;
     int32_t end = 0;
     Past past;
+    // Of the stretch as it was: its kind, and its pages that the request has left unused.
+    Traits::Kind kind = Traits::kNew;
+    int32_t unused = 0;
+  };
+  // How many requests have resumed so far before a stretch's end, by the distance's logarithm.
+  struct Resumptions {
+    std::array<float, Traits::kLevels> counts{};
+    float total = 0;
   };
 
+  void CountResumption(const Match& match);
   StretchId Find(absl::Span<const uint32_t> fingerprints, int32_t at) const;
   std::optional<Match> Claim(absl::Span<const uint32_t> fingerprints, int32_t at,
                              uint32_t duration);
@@ -90,6 +103,7 @@ class UseHistory {
   const int64_t max_stretches_;
   const int64_t max_tags_;
   ReuseModel model_;
+  std::array<Resumptions, Traits::kKinds> resumptions_;
   // The first kBands records are the heads of the rings.
   std::deque<Stretch> stretches_;
   absl::flat_hash_map<uint32_t, StretchId> by_name_;

@@ -102,6 +102,12 @@ Holds::Holds(PageTier& tier, absl::Span<const PageKey> keys) : tier_(tier) {
   for (const EntryId id : tier.table().FindAll(keys)) Add(id);
 }
 
+Holds::Holds(PageTier& tier, absl::Span<const GroupKeys> groups) : tier_(tier) {
+  for (const GroupKeys& group : groups) {
+    for (const EntryId id : tier.table().FindAll(group.keys)) Add(id);
+  }
+}
+
 Holds::~Holds() {
   for (const EntryId id : entries_) tier_.LetGo(id);
 }

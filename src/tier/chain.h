@@ -74,6 +74,7 @@ class Holds {
   explicit Holds(PageTier& tier) : tier_(tier) {}
   // On those of `keys` that are not absent.
   Holds(PageTier& tier, absl::Span<const PageKey> keys);
+  Holds(PageTier& tier, absl::Span<const GroupKeys> groups);
   Holds(const Holds&) = delete;
   Holds& operator=(const Holds&) = delete;
   ~Holds();

@@ -92,6 +92,12 @@ class PageIndexState {
     tier_.Use(present.entries());
   }
 
+  void TouchGroups(absl::Span<const GroupKeys> groups) {
+    const MutexLock lock(mutex_);
+    const Holds present(tier_, groups);
+    tier_.UseGroups(groups);
+  }
+
   std::vector<PageKey> Evict(int64_t count) {
     const MutexLock lock(mutex_);
     std::vector<PageKey> keys;
@@ -149,6 +155,12 @@ absl::Status PageIndex::Abandon(absl::Span<const PageKey> keys) const {
 }
 
 void PageIndex::Touch(absl::Span<const PageKey> keys) const { impl_->Touch(keys); }
+
+absl::Status PageIndex::TouchGroups(absl::Span<const GroupKeys> groups) const {
+  KVTIER_RETURN_IF_ERROR(internal::CheckGroups(groups));
+  impl_->TouchGroups(groups);
+  return absl::OkStatus();
+}
 
 std::vector<PageKey> PageIndex::Evict(int64_t count) const { return impl_->Evict(count); }
 

@@ -92,6 +92,7 @@ class PageTier {
 
   // Reports one request's entries, which are held, to the policy.
   void Use(absl::Span<const EntryId> entries) { table_.Use(entries); }
+  void UseGroups(absl::Span<const GroupKeys> groups) { table_.UseGroups(groups); }
   void MarkBackedUp(absl::Span<const EntryId> entries) {
     for (const EntryId id : entries) table_.SetFlag(id, EntryTable::Flag::kBackedUp);
   }

@@ -74,6 +74,10 @@ std::vector<uint8_t> PlausibleRequest(Input& input, Verb verb, const std::vector
   request.name = std::string(input.Below(3), 'n');
   request.nanoseconds = (input.Below(4) - 1) * int64_t{1'000'000'000};
   request.fetch = input.Below(4);
+  const int in_first = input.Below(11);
+  for (const int64_t count : {int64_t{in_first}, std::ssize(keys) - in_first}) {
+    request.groups.emplace_back(count, input.Below(40), input.Below(4));
+  }
   request.join = std::make_unique<wire::JoinT>();
   request.join->attachment = std::string(1, 'a' + input.Below(2));
   request.join->pools.emplace_back(input.Below(8) == 0 ? input.Below(256) * 64 : kPageBytes, 16, 1);

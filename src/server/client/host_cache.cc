@@ -8,6 +8,7 @@
 #include "core/status.h"
 #include "server/client/client.h"
 #include "server/client/remote_fetch.h"
+#include "tier/key_checks.h"
 
 namespace kvtier {
 namespace {
@@ -127,6 +128,15 @@ absl::Status HostCache::Abandon(Keys keys) const {
 
 absl::Status HostCache::Touch(Keys keys) const {
   return CallWith(*impl_, internal::RequestFor(Verb::kTouch), keys).status();
+}
+
+absl::Status HostCache::TouchGroups(absl::Span<const GroupKeys> groups) const {
+  KVTIER_RETURN_IF_ERROR(
+      internal::CheckRange("the number of groups", groups.size(), 0, internal::kMaxGroups));
+  KVTIER_RETURN_IF_ERROR(internal::CheckGroups(groups));
+  std::vector<PageKey> keys;
+  WireRequest request = internal::PackGroups(groups, keys);
+  return CallWith(*impl_, std::move(request), keys).status();
 }
 
 absl::StatusOr<HostFetch> HostCache::StartFetch(Keys keys) const {

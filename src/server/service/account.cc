@@ -77,16 +77,18 @@ size_t Account::Affordable(const KeyList& list, absl::Span<const EntryId> found)
   return count;
 }
 
+void Account::NoteEvicted(absl::Span<const EntryId> victims, Reserved& result) const {
+  std::vector<PageKey> evicted = tier_.PublishedKeysOf(victims);
+  if (result.evicted.empty()) evicted.swap(result.evicted);
+  result.evicted.insert(result.evicted.end(), evicted.begin(), evicted.end());
+}
+
 int64_t Account::ReserveRun(absl::Span<const PageKey> keys, const std::optional<PageKey>& parent,
                             int32_t position, Reserved& result) {
   Claim claim = Claim::Reserve(
       tier_, {.keys = keys, .parent = parent},
       [&](int64_t pages) { spares_.GiveWay(pages, SpareChains::Kind::kPrefetch); },
-      [&](absl::Span<const EntryId> victims) {
-        std::vector<PageKey> evicted = tier_.PublishedKeysOf(victims);
-        if (result.evicted.empty()) evicted.swap(result.evicted);
-        result.evicted.insert(result.evicted.end(), evicted.begin(), evicted.end());
-      });
+      [&](absl::Span<const EntryId> victims) { NoteEvicted(victims, result); });
   for (const EntryId id : claim.entries()) {
     pins_.Add(result.entries.emplace_back(id));
     CellOf(id).reserved = true;
@@ -107,8 +109,12 @@ absl::StatusOr<Reserved> Account::Reserve(const KeyList& list) {
   Reserved result;
   int32_t placed = 0;
   if (list.each) {
-    while (placed < std::ssize(keys) && ReserveRun({keys[placed]}, {}, placed, result) > 0)
+    // At once, since the policy rates its candidates anew after each insertion.
+    tier_.MakeRoom(std::count(found.begin(), found.begin() + keys.size(), kNoEntry),
+                   [&](absl::Span<const EntryId> victims) { NoteEvicted(victims, result); });
+    while (placed < std::ssize(keys) && ReserveRun({keys[placed]}, {}, placed, result) > 0) {
       ++placed;
+    }
   } else if (!keys.empty()) {
     placed = ReserveRun(keys, list.parent, 0, result);
   }

@@ -55,6 +55,7 @@ class Account {
   Cell& CellOf(EntryId id);
   // How many of the keys, whose entries are `found`, can be reserved within the share.
   size_t Affordable(const KeyList& list, absl::Span<const EntryId> found);
+  void NoteEvicted(absl::Span<const EntryId> victims, Reserved& result) const;
   // Returns how many of the run's keys have a page now.
   int64_t ReserveRun(absl::Span<const PageKey> keys, const std::optional<PageKey>& parent,
                      int32_t position, Reserved& result);

@@ -146,6 +146,10 @@ absl::Status Dialogue::ServePool(const WireRequest& request, Answer& answer) {
     case Verb::kTouch:
       pool.Touch(*seat_, list.keys);
       break;
+    case Verb::kTouchGroups: {
+      KVTIER_ASSIGN_OR_RETURN(const std::vector<GroupKeys> groups, UnpackGroups(request));
+      return pool.TouchGroups(*seat_, groups);
+    }
     case Verb::kLease: {
       const absl::Duration time = absl::Nanoseconds(request.nanoseconds);
       KVTIER_RETURN_IF_ERROR(CheckLease(request.name, time));

@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "core/memory_budget.h"
 #include "core/status.h"
+#include "tier/key_checks.h"
 
 namespace kvtier::internal {
 namespace {
@@ -154,12 +155,28 @@ void ServedPool::Touch(Seat& seat, absl::Span<const PageKey> keys) {
     const MutexLock lock(mutex_);
     const Holds present(pages(), keys);
     pages().Use(present.entries());
-    seat.announcements_.Announce(present.entries());
-    if (tier_->writer().enabled()) {
-      tier_->writer().Refresh(pages().PublishedKeysOf(present.entries()));
-    }
+    ReportUse(seat, present.entries());
   }
   estimator_->Add(keys);
+}
+
+absl::Status ServedPool::TouchGroups(Seat& seat, absl::Span<const GroupKeys> groups) {
+  KVTIER_RETURN_IF_ERROR(CheckGroups(groups));
+  {
+    const MutexLock lock(mutex_);
+    const Holds present(pages(), groups);
+    pages().UseGroups(groups);
+    ReportUse(seat, present.entries());
+  }
+  for (const GroupKeys& group : groups) {
+    if (group.window == 0) estimator_->Add(group.keys);
+  }
+  return absl::OkStatus();
+}
+
+void ServedPool::ReportUse(Seat& seat, absl::Span<const EntryId> entries) {
+  seat.announcements_.Announce(entries);
+  if (tier_->writer().enabled()) tier_->writer().Refresh(pages().PublishedKeysOf(entries));
 }
 
 int64_t ServedPool::Lease(const std::string& name, absl::Span<const PageKey> keys,

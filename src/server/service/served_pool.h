@@ -70,6 +70,7 @@ class ServedPool {
   absl::StatusOr<Reserved> Reserve(Seat& seat, const KeyList& list);
   absl::Status EndReservations(Seat& seat, absl::Span<const EntryId> entries, bool written);
   void Touch(Seat& seat, absl::Span<const PageKey> keys);
+  absl::Status TouchGroups(Seat& seat, absl::Span<const GroupKeys> groups);
   int64_t Lease(const std::string& name, absl::Span<const PageKey> keys, absl::Duration time);
   CacheEvents TakeEvents(Seat& seat);
 
@@ -97,6 +98,9 @@ class ServedPool {
   // Ends the leases and fetches whose time is over. No thread does that: it comes before whatever
   // may need their room.
   void Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Tells the seat's router and the stores.
+  void ReportUse(Seat& seat, absl::Span<const EntryId> entries)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These entries are no hits any more.
   void Retract(absl::Span<const EntryId> entries);
   std::vector<uint8_t> FlagPublished(absl::Span<const PageKey> keys)

@@ -194,6 +194,30 @@ absl::Span<const PageKey> KeysIn(MessageSocket::Bytes bytes) {
   return {reinterpret_cast<const PageKey*>(bytes.data()), bytes.size() / PageKey::kBytes};
 }
 
+WireRequest PackGroups(absl::Span<const GroupKeys> groups, std::vector<PageKey>& keys) {
+  WireRequest request = RequestFor(Verb::kTouchGroups);
+  for (const GroupKeys& group : groups) {
+    request.groups.emplace_back(std::ssize(group.keys), group.page_size, group.window);
+    keys.insert(keys.end(), group.keys.begin(), group.keys.end());
+  }
+  request.keys = keys;
+  return request;
+}
+
+absl::StatusOr<std::vector<GroupKeys>> UnpackGroups(const WireRequest& request) {
+  KVTIER_RETURN_IF_ERROR(CheckRange("the number of groups", request.groups.size(), 0, kMaxGroups));
+  std::vector<GroupKeys> groups;
+  absl::Span<const PageKey> rest = request.keys;
+  for (const wire::Group& group : request.groups) {
+    KVTIER_RETURN_IF_ERROR(CheckRange("a group's keys", group.keys(), 0, std::ssize(rest)));
+    groups.push_back(
+        {{rest.begin(), rest.begin() + group.keys()}, group.page_size(), group.window()});
+    rest.remove_prefix(group.keys());
+  }
+  if (!rest.empty()) return InvalidArgument(rest.size(), " keys belong to no group");
+  return groups;
+}
+
 void PackEvents(const CacheEvents& events, WireReply& reply) {
   for (const CacheEvent& event : events.events) {
     reply.flags.push_back((event.kind == CacheEvent::Kind::kRemoved ? kRemoved : 0) |

@@ -32,6 +32,7 @@ inline constexpr int64_t kLongestReply = 4 * kLongestRequest;
 inline constexpr int64_t kMaxNameBytes = 256;
 inline constexpr int64_t kMaxEvents = int64_t{1} << 20;
 inline constexpr int64_t kMaxPools = 64;
+inline constexpr int64_t kMaxGroups = 4096;
 
 absl::Status SendGreeting(MessageSocket& connection, absl::Time deadline);
 // The peer's version.
@@ -55,6 +56,9 @@ absl::Status CheckKeyCount(absl::Span<const PageKey> keys);
 // A view of `bytes`.
 absl::Span<const PageKey> KeysIn(MessageSocket::Bytes bytes);
 
+// `keys` gets the groups' keys, and the request is a view of them.
+WireRequest PackGroups(absl::Span<const GroupKeys> groups, std::vector<PageKey>& keys);
+absl::StatusOr<std::vector<GroupKeys>> UnpackGroups(const WireRequest& request);
 void PackEvents(const CacheEvents& events, WireReply& reply);
 CacheEvents UnpackEvents(const WireReply& reply);
 void PackStatus(const ServerStatus& status, WireReply& reply);

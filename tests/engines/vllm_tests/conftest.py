@@ -1,5 +1,9 @@
+import contextlib
+import itertools
 import json
 import os
+import tempfile
+from unittest import mock
 
 # Before vLLM is imported: no reports to its makers, no address but loopback, and no GPU.
 os.environ.update(
@@ -13,12 +17,14 @@ os.environ.update(
 
 import pytest
 import torch
+from host_server import HostServer
 from scripted_link import ScriptedLink
 from stand_in_engine import Engine
 
 import kvtier
 
 torch.set_num_threads(1)
+REAL_TRANSFER_ENGINE = kvtier.TransferEngine
 
 
 @pytest.fixture(scope="session")
@@ -38,17 +44,46 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def start(model_folder):
+def start_engine(model_folder):
     """Starts engines, and stops them after the test."""
     engines = []
 
-    def start(*arguments, **options):
-        engines.append(Engine(model_folder, *arguments, **options))
+    def start(*arguments, folder=model_folder, **options):
+        engines.append(Engine(str(folder), *arguments, **options))
         return engines[-1]
 
     yield start
     for engine in engines:
-        engine.core.shutdown()
+        engine.stop()
+
+
+@pytest.fixture
+def serve():
+    """Starts `kvtier serve`s, and kills them after the test."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())  # a socket's path is short
+        sockets = (f"{folder}/{number}" for number in itertools.count())
+
+        def serve(size="16MiB", *flags, socket=None):
+            return stack.enter_context(HostServer(socket or next(sockets), size, flags))
+
+        yield serve
+
+
+@pytest.fixture(params=["private", "server"])
+def start(request, start_engine, serve):
+    """Starts engines once with KvtierSpec's private pools, and once on a server of the same size."""
+
+    def on_server(*arguments, cpu_blocks_to_use=256, eviction_policy="learned", **options):
+        if options.keys() & {"block_size", "blocks_per_chunk", "stages", "sync_load_budget_bytes"}:
+            pytest.skip("only private pools have that option")
+        # Its copies must not count as the engine's.
+        with mock.patch.object(kvtier, "TransferEngine", REAL_TRANSFER_ENGINE):
+            size = cpu_blocks_to_use * start_engine(*arguments, **options).block_bytes()
+        server = serve(size, "--eviction", eviction_policy)
+        return start_engine(*arguments, server=server.socket, **options)
+
+    return start_engine if request.param == "private" else on_server
 
 
 @pytest.fixture

@@ -27,6 +27,9 @@ SPEC = {"spec_name": "KvtierSpec", "spec_module_path": "kvtier.engines.vllm"}
 
 
 class CheckingWorker(Worker):
+    # Whatever else decides the KV.
+    weights = ""
+
     def __init__(self, config, rank, layers, layout, kernel_block):
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
@@ -43,7 +46,7 @@ class CheckingWorker(Worker):
         super().initialize_from_config(configs[self.rank])
 
     def forward(self, tokens, tables, begin, end):
-        forward(self.caches, self.groups, self.rank, tokens, tables, begin, end)
+        forward(self.caches, self.groups, self.rank, tokens, tables, begin, end, self.weights)
         return next_token(tokens)
 
 
@@ -87,7 +90,10 @@ class LocalExecutor(Executor):
 
 
 class Engine:
-    """`stages` lists each pipeline stage's layers. `options` go to kvtier's spec."""
+    """`stages` lists each pipeline stage's layers. `options` go to kv_connector_extra_config.
+
+    It has KvtierConnector if `connector` is set, or a server or a store is.
+    """
 
     def __init__(
         self,
@@ -102,21 +108,29 @@ class Engine:
         async_scheduling=False,
         cache=None,
         config=None,
+        model_config=None,
+        parallel=None,
+        connector=False,
         **options,
     ):
         stages = stages or [range(len(MODELS[model]))]
-        if "cpu_bytes_to_use" not in options:
+        if not options.keys() & {"cpu_bytes_to_use", "server"}:
             options.setdefault("cpu_blocks_to_use", 256)
-        options = SPEC | {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in options.items() if value is not None}
+        if connector or options.keys() & {"server", "store"}:
+            transfer = {"kv_connector": "KvtierConnector"}
+        else:
+            transfer = {"kv_connector": "OffloadingConnector", "kv_load_failure_policy": "recompute"}
+            options = SPEC | options
         self.config = VllmConfig(
-            model_config=ModelConfig(folder, skip_tokenizer_init=True, max_model_len=320),
+            model_config=ModelConfig(folder, skip_tokenizer_init=True, **{"max_model_len": 320} | (model_config or {})),
             cache_config=CacheConfig(
                 block_size=BLOCK, num_gpu_blocks_override=gpu_blocks, **cache or {}
             ),
             parallel_config=ParallelConfig(
                 tensor_parallel_size=ranks,
                 pipeline_parallel_size=len(stages),
-                distributed_executor_backend=LocalExecutor,
+                **{"distributed_executor_backend": LocalExecutor} | (parallel or {}),
             ),
             scheduler_config=SchedulerConfig(
                 max_model_len=320,
@@ -126,10 +140,7 @@ class Engine:
                 async_scheduling=async_scheduling,
             ),
             kv_transfer_config=KVTransferConfig(
-                kv_connector="OffloadingConnector",
-                kv_role="kv_both",
-                kv_load_failure_policy="recompute",
-                kv_connector_extra_config=options,
+                kv_role="kv_both", kv_connector_extra_config=options, **transfer
             ),
             **config or {},
         )
@@ -147,9 +158,9 @@ class Engine:
         self.metrics = Counter()
         self._names = map(str, count())
 
-    def add(self, prompt, new_tokens=2, **more):
+    def add(self, prompt, new_tokens=2, transfer=None, **more):
         name = next(self._names)
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
+        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args={"kv_transfer_params": transfer})
         request = Request(
             name, prompt, sampling, None, block_hasher=self.core.request_block_hasher, **more
         )
@@ -178,6 +189,20 @@ class Engine:
         self.drain()
         check_reply(request)
         return request.num_tokens - 1 - self.workers[0].computed[request.request_id]
+
+    def block_bytes(self):
+        """On all ranks."""
+        blocks = self.config.cache_config.num_gpu_blocks
+        return sum(worker.memory.numel() // blocks for worker in self.workers)
+
+    def load_weights(self, weights):
+        for worker in self.workers:
+            worker.weights = weights
+
+    def stop(self):
+        if self.core:
+            self.core.shutdown()
+        self.core = None
 
     def forget_gpu_cache(self):
         assert self.core.reset_prefix_cache()

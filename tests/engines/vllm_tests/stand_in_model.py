@@ -51,10 +51,12 @@ MODELS = {
     "fp8": [attention(dtype=torch.uint8)] * 3,
     "narrow values": [attention(head_size_v=4)] * 2,
     "mla": [latent()] * 3,
+    "equal on all ranks": [latent(max_tp_shards=1)] * 3,
     "padded mla": [latent(head_size=82, dtype=torch.uint8, alignment=576)] * 2,
     "aligned blocks": [latent(block_stride_alignment=1024)] * 3,
     "mla with indexer": [latent(), latent(head_size=33, dtype=torch.uint8)] * 2,
     "sliding window": [attention(), attention(WINDOW), attention(WINDOW)] * 2,
+    "only windows": [attention(WINDOW)] * 2,
     "recurrent": [attention(), recurrent()] * 2,
 }
 
@@ -72,14 +74,14 @@ def next_token(tokens):
 
 
 def _contents(digests, owner, shape):
-    """Bytes [tokens, *shape] that depend on each token's prefix, the layer and the rank."""
+    """Bytes [tokens, *shape] that depend on each token's prefix and on `owner`."""
     places = np.arange(1, 1 + np.prod(shape), dtype=np.uint64) + np.uint64(zlib.crc32(owner) << 20)
     mixed = (digests[:, None] + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) ^ places
     mixed *= np.uint64(0xD6E8FEB86659FD93)
     return (mixed >> np.uint64(56)).astype(np.uint8).reshape(len(digests), *shape)
 
 
-def forward(caches, groups, rank, tokens, tables, begin, end):
+def forward(caches, groups, rank, tokens, tables, begin, end, weights=""):
     """Checks the KV that tokens `begin` to `end - 1` attend to, and writes their own."""
     digests = prefix_digests(tokens[:end])
     for group, table in zip(groups, map(np.array, tables), strict=True):
@@ -94,7 +96,8 @@ def forward(caches, groups, rank, tokens, tables, begin, end):
             def place(positions, table=table, cache=cache):
                 return table[positions // BLOCK], slice(None), positions % cache.shape[2]
 
-            owner, shape = f"{name} {rank}".encode(), (cache.shape[1], cache.shape[3])
+            shard = 0 if getattr(spec, "max_tp_shards", None) == 1 else rank
+            owner, shape = f"{name} {shard} {weights}".encode(), (cache.shape[1], cache.shape[3])
             wrong = (cache[place(read)] != _contents(digests[read], owner, shape)).any(axis=(1, 2))
             assert not wrong.any(), f"wrong KV in {name} of rank {rank} for tokens {read[wrong]}"
             cache[place(written)] = _contents(digests[written], owner, shape)

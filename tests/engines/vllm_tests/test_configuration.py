@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import vllm
+from stand_in_engine import prompt
 from stand_in_model import BLOCK_BYTES
 from vllm.v1.kv_offload import base
 
@@ -22,8 +23,8 @@ import kvtier
         ({"cpu_blocks_to_use": 40, "ranks": 2, "blocks_per_chunk": 4}, 10),
     ],
 )
-def test_size(start, options, chunks):
-    engine = start(**options)
+def test_size(start_engine, options, chunks):
+    engine = start_engine(**options)
     engine.check_nothing_leaked()
     assert engine.chunks("free") == chunks
 
@@ -43,14 +44,68 @@ def test_size(start, options, chunks):
         ({"store_threshold": 2}, "store_threshold is set; kvtier does not support it"),
     ],
 )
-def test_bad_options_are_refused(start, options, message):
+def test_bad_options_are_refused(start_engine, options, message):
     with pytest.raises(kvtier.InvalidArgumentError, match=message):
-        start(**options)
+        start_engine(**options)
 
 
-def test_more_memory_than_the_machine_has_is_refused(start):
+@pytest.mark.parametrize("size", [40.7 * BLOCK_BYTES, str(40.7 * BLOCK_BYTES)])
+def test_the_connector_alone_has_private_pools_and_recomputes(link, start_engine, size):
+    engine = start_engine(connector=True, cpu_bytes_to_use=size)
+    engine.run(prompt(1, 150))
+    assert engine.chunks("free") == 40 - 9
+    engine.forget_gpu_cache()
+    link.fault = lambda direction, number: "midway"
+    assert engine.run(prompt(1, 150)) == 0
+
+
+def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_engine):
+    engine = start_engine(connector=True, kv_load_failure_policy="fail")
+    engine.run(prompt(1, 150))
+    engine.forget_gpu_cache()
+    link.fault = lambda direction, number: "midway"
+    request = engine.add(prompt(1, 150))
+    engine.drain()
+    assert request.status.name == "FINISHED_ERROR"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"secondary_tiers": [{"type": "fs"}]}, 'secondary_tiers is set.*give .* a "store"'),
+        ({"sever": "/run/kvtier.sock"}, "sever is set; KvtierConnector has no such option"),
+        ({"spec_name": "CPUOffloadingSpec"}, "spec_name is set"),
+        ({"kv_load_failure_policy": "retry"}, "kv_load_failure_policy is 'retry'"),
+        ({"model_version": "v1"}, "model_version is set, but neither server nor store"),
+        ({"server": 7}, "server is 7; it must be text"),
+        ({"server": "s", "cpu_bytes_to_use": 1 << 30}, "both server and cpu_bytes_to_use"),
+        ({"server": "s", "store": "file:///x"}, "both server and store"),
+        ({"server": "s", "weights_never_change": "yes"}, "it must be true or false"),
+        ({"server": "s", "stages": [[0], [1, 2]]}, "no server or store: the blocks of pipeline"),
+        ({"server": "s", "blocks_per_chunk": 2}, "no server or store: block_size or"),
+        ({"server": "s", "sync_load_budget_bytes": 9}, "no server or store: with sync_load"),
+        ({"store": {"url": "file:///x"}}, "store must be a URL, or a list"),
+    ],
+)
+def test_the_connector_refuses_bad_options(start_engine, options, message):
+    with pytest.raises(kvtier.InvalidArgumentError, match=message):
+        start_engine(connector=True, **options)
+
+
+def test_a_server_that_is_not_there_stops_the_start(start_engine, tmp_path):
+    with pytest.raises(kvtier.UnavailableError, match="/nobody"):
+        start_engine(server=f"{tmp_path}/nobody")
+
+
+def test_the_spec_warns_of_what_it_ignores(start_engine, caplog):
+    start_engine(secondary_tiers=[{"type": "fs"}], model_version="v1")
+    assert 'ignores secondary_tiers; give KvtierConnector a "store"' in caplog.text
+    assert "ignores model_version; KvtierConnector has that option" in caplog.text
+
+
+def test_more_memory_than_the_machine_has_is_refused(start_engine):
     with pytest.raises(kvtier.ResourceExhaustedError, match="2 host pools of"):
-        start(ranks=2, cpu_blocks_to_use=2**31 - 1)
+        start_engine(ranks=2, cpu_blocks_to_use=2**31 - 1)
 
 
 @pytest.fixture

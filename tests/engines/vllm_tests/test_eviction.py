@@ -74,13 +74,42 @@ def test_the_windows_of_earlier_turns_go_before_the_conversation(start):
     assert engine.metrics["vllm:kv_offload_kvtier_evictions"] > 0
 
 
-def test_the_default_policy_learns_to_keep_part_of_a_loop(start):
+@pytest.mark.parametrize("policy", ["learned", "lru"])
+@pytest.mark.parametrize("interval", [0, None], ids=["last window", "every window"])
+def test_a_tier_with_room_for_one_window_keeps_the_one_that_a_hit_needs(start, policy, interval):
+    engine = start(
+        "sliding window",
+        cpu_blocks_to_use=18 + 2 * 4,
+        eviction_policy=policy,
+        cache={"prefix_cache_retention_interval": interval},
+    )
+    for length, reused in [(150, 0), (300, 144), (300, 288)]:
+        assert engine.run(prompt(1, length)) == reused
+        engine.forget_gpu_cache()
+
+
+@pytest.mark.parametrize("policy", ["learned", "lru"])
+def test_later_chunks_that_do_not_fit_leave_a_request_its_window(start, policy):
+    engine = start("sliding window", cpu_blocks_to_use=20, eviction_policy=policy)
+    for length, reused in [(100, 0), (300, 96), (300, 96)]:
+        assert engine.run(prompt(1, length)) == reused
+        engine.forget_gpu_cache()
+    engine.check_nothing_leaked()
+
+
+@pytest.mark.parametrize(
+    ("model", "chunks"), [("gqa", 40), ("sliding window", 120), ("recurrent", 60)]
+)
+def test_the_default_policy_learns_to_keep_part_of_a_loop(start, model, chunks):
     """LRU keeps nothing of a loop that does not fit."""
 
     def late_hits(**policy):
-        engine = start(cpu_blocks_to_use=40, cache=HOST_ONLY, **policy)
-        loop = cycle(prompt(seed, 33) for seed in range(30))
-        return sum([engine.run(tokens, new_tokens=1) > 0 for tokens in islice(loop, 1200)][-300:])
+        engine = start(model, cpu_blocks_to_use=chunks, **policy)
+        hits = []
+        for tokens in islice(cycle(prompt(seed, 33) for seed in range(30)), 1200):
+            hits.append(engine.run(tokens, new_tokens=1) > 0)
+            assert engine.core.reset_prefix_cache()
+        return sum(hits[-300:])
 
     assert late_hits(eviction_policy="lru") == 0
     assert late_hits() > 100

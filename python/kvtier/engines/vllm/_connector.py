@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING, read_stores, read_text
+from kvtier.engines._options import SHARING, read_flag, read_stores, read_text
 from kvtier.engines.vllm import _options, _shared_spec
 from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading_config, checked
 
@@ -17,23 +17,17 @@ class KvtierConnector(OffloadingConnector):
     """Its pages are in a server if it is given one or a store, or if all ranks' are equal."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        options = vllm_config.kv_transfer_config.kv_connector_extra_config
+        options = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        # vLLM's scheduler reads this once it has its connector. Its own default is to fail, which
+        # cannot be told from an operator's choice.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = _take_failure_policy(options)
         _check_names(options)
-        # vLLM's scheduler reads this once it has its connector. A lost server must fail no request.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        self._engine = _shared_spec.Engine(vllm_config, kv_cache_config)
         if _uses_a_server(vllm_config, kv_cache_config):
-            options = options | _SHARED | {_shared_spec.ENGINE: self._engine}
+            engine = _shared_spec.Engine(vllm_config, kv_cache_config)
+            options = options | _SHARED | {_shared_spec.ENGINE: engine}
         else:
             options = {name: options[name] for name in options.keys() - SHARING} | _PRIVATE
         super().__init__(_with_options(vllm_config, options), role, kv_cache_config)
-
-    def on_new_request(self, request: Any) -> None:
-        self._engine.arriving[request.request_id] = request
-        try:
-            super().on_new_request(request)
-        finally:
-            self._engine.arriving.clear()
 
     @classmethod
     def build_prom_metrics(
@@ -44,10 +38,19 @@ class KvtierConnector(OffloadingConnector):
         )
 
 
+def _take_failure_policy(options: dict[str, Any]) -> Any:
+    policy = options.pop("kv_load_failure_policy", "recompute")
+    if policy not in ("recompute", "fail"):
+        raise kvtier.InvalidArgumentError(
+            f'kv_load_failure_policy is {policy!r}; it must be "recompute" or "fail"'
+        )
+    return policy
+
+
 def _check_names(options: dict[str, Any]) -> None:
     unknown = [name for name in _options.unknown(options) if name not in SHARING]
     if refused := unknown + [name for name in _PRIVATE if name in options]:
-        raise kvtier.InvalidArgumentError(f"{refused[0]} is set; KvtierConnector has no such option")
+        raise kvtier.InvalidArgumentError(f"{refused[0]} is set; KvtierConnector has no such option{_options.advice_for(refused[0])}")
 
 
 def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
@@ -57,6 +60,7 @@ def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
     shares = read_text(options, "server") or read_stores(options)
     if shares and obstacle:
         raise kvtier.InvalidArgumentError(f"this engine can use no server or store: {obstacle}")
+    read_flag(options, "weights_never_change")
     for name in ("model_version", "weights_never_change"):
         if name in options and not shares:
             raise kvtier.InvalidArgumentError(f"{name} is set, but neither server nor store")

@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 import kvtier
 from kvtier.engines import _fingerprint
 from kvtier.engines._options import read_flag, read_text
+from kvtier.engines.vllm._interface import check_requests_are_seen
 
 _LOGGER = logging.getLogger("kvtier")
 
@@ -29,26 +30,41 @@ _CACHE_FIELDS = (
 
 
 class Identity:
-    """The namespace of an engine's keys. Without `shares` it is one that no other engine has."""
+    """The namespace of an engine's keys: here one that no other engine has."""
 
-    def __init__(self, config: Any, kv_cache_config: Any, *, shares: bool) -> None:
-        options = config.kv_transfer_config.kv_connector_extra_config
-        self._is_stable = read_flag(options, "weights_never_change")
-        self._started_ns = int(config.instance_id.partition("_")[0])
-        self._adapters: dict[str, tuple[bytes, bytes]] = {}
-        self._own = self._namespace = secrets.token_bytes(32)
-        if not shares:
-            return
-        if not self._is_stable:
-            _check_changes_are_seen(config)
-        _warn_of_random_hashes(config)
-        version = read_text(options, "model_version")
-        self._namespace = _fingerprint.digest_of(self._describe(config, kv_cache_config, version))
+    def __init__(self) -> None:
+        self._namespace = secrets.token_bytes(32)
 
     @property
     def namespace(self) -> bytes:
         """Of requests without an adapter."""
         return self._namespace
+
+    def namespace_of(self, adapter: Any) -> bytes:
+        """Within one engine, vLLM's block hashes tell adapters apart."""
+        return self._namespace
+
+    def reset(self) -> bool:
+        """The weights may have changed. Returns whether the namespace has."""
+        self._namespace = secrets.token_bytes(32)
+        return True
+
+
+class SharedIdentity(Identity):
+    """Equal for all engines whose pages are, until a reset."""
+
+    def __init__(self, config: Any, kv_cache_config: Any) -> None:
+        check_requests_are_seen()
+        options = config.kv_transfer_config.kv_connector_extra_config
+        self._is_stable = read_flag(options, "weights_never_change")
+        self._started_ns = int(config.instance_id.partition("_")[0])
+        self._adapters: dict[str, tuple[bytes, bytes]] = {}
+        self._own = secrets.token_bytes(32)
+        if not self._is_stable:
+            _check_changes_are_seen(config)
+        _warn_of_random_hashes(config)
+        version = read_text(options, "model_version")
+        self._namespace = _fingerprint.digest_of(self._describe(config, kv_cache_config, version))
 
     def namespace_of(self, adapter: Any) -> bytes:
         if adapter is None:
@@ -57,10 +73,7 @@ class Identity:
         return _fingerprint.digest_of([self._namespace.hex(), content.hex()])
 
     def reset(self) -> bool:
-        """The weights may have changed. Returns whether the namespace has."""
-        if not self._is_stable:
-            self._namespace = secrets.token_bytes(32)
-        return not self._is_stable
+        return not self._is_stable and super().reset()
 
     def _content_of(self, name: str) -> bytes:
         """An adapter that the workers may have in another state stays this engine's own."""
@@ -81,7 +94,7 @@ class Identity:
         return {
             "engine": ["vllm", vllm.__version__],
             # Each kind of GPU picks its own attention kernels, and those their own bytes.
-            "device": _device_name(),
+            "device": [_device_name(), parallel.worker_cls],
             "model": self._describe_model(config.model_config, config.load_config, version),
             "draft": draft and self._describe_model(draft, config.load_config, version),
             "speculation": speculation and [speculation.method, speculation.num_speculative_tokens],

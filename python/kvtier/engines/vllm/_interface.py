@@ -12,7 +12,6 @@ _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 
 # For each class of vllm.v1.kv_offload.base, the members that the adapter reads.
 _MEMBERS = {
-    "BlockIDsLoadStoreSpec": "",
     "CanonicalKVCacheRef": "tensor_idx",
     "CanonicalKVCacheTensor": "tensor",
     "CanonicalKVCaches": "tensors group_data_refs",
@@ -88,6 +87,19 @@ ConnectorStats = _take(f"{_CONNECTORS}.offloading.metrics", "OffloadingConnector
 OffloadingConnector = _take(f"{_CONNECTORS}.offloading_connector", "OffloadingConnector")
 build_offloading_config = _take(f"{_CONNECTORS}.offloading.config", "build_offloading_config")
 parse_cpu_actions = _take("vllm.v1.kv_offload.cpu.hints", "parse_cpu_actions")
+
+
+def request_of(context: Any) -> Any:
+    """vLLM's request, while it is live. A context has it only as the source of its token counts."""
+    request = getattr(context, "_request_tokens", None)
+    return request if hasattr(request, "block_hashes") else None
+
+
+def check_requests_are_seen() -> None:
+    """Sharing needs each request's adapter."""
+    if not hasattr(_take(f"{_CONNECTORS}.offloading.scheduler", "_VllmReqContext"), "_request_tokens"):
+        raise _unrecognised("a request's context has no _request_tokens")
+
 
 if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
     logging.getLogger("kvtier").warning(

@@ -1,203 +1,194 @@
-"""The scheduler's side of vLLM's offloading: which chunk is in which host slot."""
+"""The scheduler's side of vLLM's offloading: which chunk is in which host page."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from hashlib import blake2s
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import kvtier
-from kvtier.engines.vllm._interface import CacheHitSource, ConnectorStats, base, checked
+from kvtier.engines.vllm._identity import Identity
+from kvtier.engines.vllm._interface import CacheHitSource, base, checked, request_of
+from kvtier.engines.vllm._placement import Placement
+from kvtier.engines.vllm._private_cache import Cache, PrivateCache
+from kvtier.engines.vllm._reports import EventFeed, Metrics
+from kvtier.engines.vllm._request import RequestKeys, groups_of
+from kvtier.engines.vllm._retention import Retention
+from kvtier.engines.vllm._search import Search
 
-CHUNKS_METRIC = "vllm:kv_offload_kvtier_chunks"
-EVICTIONS_METRIC = "vllm:kv_offload_kvtier_evictions"
-
-
-class HostChunks(base.BlockIDsLoadStoreSpec):
-    """A job's chunks in the workers' host pools."""
+_MOST_KEYS_IN_A_CALL = 1 << 20
 
 
 @dataclass
-class _Request:
-    earlier_resets: int
-    keys: defaultdict[int, dict[int, bytes]] = field(default_factory=lambda: defaultdict(dict))
-    """The keys that the request has loaded or offered, by group and then by their last token."""
+class HostChunks(base.LoadStoreSpec):
+    """A job's pages, whose ids only the processes of that attachment may use."""
+
+    ids: list[int]
+    attachment: str
 
 
-def _page_keys(keys: Iterable[bytes]) -> list[bytes]:
-    """vLLM's keys are a block hash of any length and a group, and the index's are 32 bytes."""
-    return [blake2s(key).digest() for key in keys]
-
-
-def report(pool: kvtier.PageIndexStats, evictions: int) -> Any:
-    """vLLM's statistics, with the evictions since the last."""
-    held = pool.pages - pool.free_pages - pool.evictable_pages
-    stats = ConnectorStats()
-    stats.set_gauge(CHUNKS_METRIC, pool.free_pages, labelvalues=("free",))
-    stats.set_gauge(CHUNKS_METRIC, pool.evictable_pages, labelvalues=("cached",))
-    stats.set_gauge(CHUNKS_METRIC, held, labelvalues=("held",))
-    stats.increase_counter(EVICTIONS_METRIC, evictions)
-    return stats
+class _Request(NamedTuple):
+    keys: RequestKeys
+    search: Search
+    adapter: Any
 
 
 @checked
 class ChunkManager(base.OffloadingManager):
-    """A PageIndex with one page for each chunk.
+    """One page of the cache is one of vLLM's chunks, on all ranks."""
 
-    The chunks of a full-attention group form a chain, which is evicted from its end. A window or a
-    recurrent state is of use without what precedes it, so those age on their own.
-    """
+    def __init__(self, cache: Cache, config: Any, identity: Identity) -> None:
+        self._cache = cache
+        self._groups = groups_of(config)
+        self._identity = identity
+        self._retention = Retention(cache, self._groups, identity.namespace)
+        self._feed = EventFeed(cache, enabled=config.enable_kv_cache_events)
+        self._metrics = Metrics(cache)
+        # Until they have finished.
+        self._requests: dict[str, _Request] = {}
+        self._searches: set[Search] = set()
+        # Those that were live at a reset.
+        self._spanning: set[str] = set()
 
-    def __init__(
-        self,
-        chunks: int,
-        groups: Sequence[Any],
-        *,
-        blocks_per_chunk: int,
-        eviction: Literal["learned", "lru"],
-        events: bool,
-    ) -> None:
-        tokens = {group.group_id: group.tokens_per_block * blocks_per_chunk for group in groups}
-        self._chain_steps = {
-            group.group_id: tokens[group.group_id]
-            for group in groups
-            if group.sliding_window_size_in_chunks is None
-        }
-        page_size = min(*tokens.values(), 1 << 16)
-        self._new_index = partial(kvtier.PageIndex, chunks, page_size=page_size, eviction=eviction)
-        self._events: list[Any] | None = [] if events else None
-        self._index = self._new_index()
-        self._published: dict[bytes, bytes] = {}  # vLLM's key for each of the index's
+        # What the jobs in flight have, by page key, and what those from before a reset still have.
+        self._being_loaded: Counter[bytes] = Counter()
         self._being_stored: set[bytes] = set()
-        self._unreported_evictions = 0
-        self._resets = 0
-        self._has_warned_of_hints = False
-        self._stale_jobs_running = False
+        self._store_jobs: Counter[str] = Counter()
+        self._flushed_loads: list[bytes] = []
+        self._flushed_stores: list[bytes] = []
 
     def on_new_request(self, req_context: Any) -> Any:
-        if req_context.kv_hints is not None and not self._has_warned_of_hints:
-            self._has_warned_of_hints = True
-            logging.getLogger("kvtier").warning(
-                "a request has KV hints, which need KvtierConnector with a server or a store"
-            )
-        req_context.set_state(_Request(earlier_resets=self._resets))
+        request = request_of(req_context)
+        adapter = request and request.lora_request
+        hashes = request.block_hashes if request else ()
+        keys = RequestKeys(self._groups, hashes, self._identity.namespace_of(adapter))
+        may_fetch = req_context.load_tier_filter.allows(base.Medium.STORAGE, None)
+        state = _Request(keys, Search(self._cache, keys, may_fetch=may_fetch), adapter)
+        self._requests[req_context.req_id] = state
+        req_context.set_state(state)
+        self._retention.on_new_request(req_context.req_id, req_context.kv_hints)
         # vLLM then offers the chunks that were hits too, and the policy sees whole requests.
         return base.RequestOffloadingContext(policy=base.OffloadPolicy.REQUEST_LEVEL)
 
     def on_request_finished(self, req_context: Any) -> None:
-        for used in req_context.get_state(_Request).keys.values():
-            self._index.touch(_page_keys(used[end] for end in sorted(used)))
+        name = req_context.req_id
+        self._spanning.discard(name)
+        self._requests.pop(name, None)
+        request = req_context.get_state(_Request)
+        request.search.stop_fetches()
+        groups = request.keys.by_group()
+        while sum(len(group.keys) for group in groups) > _MOST_KEYS_IN_A_CALL:
+            groups.pop()
+        if len(groups) == 1 and not groups[0].window:
+            self._cache.touch(groups[0].keys)
+        elif groups:
+            self._cache.touch_groups(groups)
+        if name not in self._store_jobs:
+            self._retention.on_request_stored(name, request.keys)
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
-        if key in self._being_stored:
+        keys, search, _ = req_context.get_state(_Request)
+        if search.holds(key):
+            return base.LookupResult.HIT
+        if self._being_stored and keys.page_keys([key])[0] in self._being_stored:
             return base.LookupResult.HIT_PENDING
-        found = self._index.lookup(_page_keys([key]))
+        self._searches.add(search)
+        found = search.find(key, req_context)
+        if found is None:
+            return base.LookupResult.RETRY
         return base.LookupResult.HIT if found else base.LookupResult.MISS
 
     def get_load_source(self, key: bytes, req_context: Any) -> Any:
-        return CacheHitSource.HOST
+        fetched = req_context.get_state(_Request).search.came_from_a_store(key)
+        return CacheHitSource.DISK if fetched else CacheHitSource.HOST
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> HostChunks:
-        page_keys = _page_keys(keys)
-        if (found := self._index.lookup(page_keys)) < len(keys):
-            raise RuntimeError(f"vLLM asked kvtier to load chunk {found}, which was not a hit")
-        self._note_use(keys, req_context)
-        return HostChunks(self._index.hold(page_keys))
+        request = req_context.get_state(_Request)
+        for key in keys:
+            if self.lookup(key, req_context) is not base.LookupResult.HIT:
+                raise RuntimeError(f"vLLM asked kvtier to load {key.hex()}, which was not a hit")
+        request.keys.note_use(keys, req_context)
+        self._being_loaded.update(request.keys.page_keys(keys))
+        return HostChunks(request.search.take_holds(keys), self._cache.attachment)
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
-        self._index.release(_page_keys(keys))
+        page_keys = req_context.get_state(_Request).keys.page_keys(keys)
+        self._being_loaded -= Counter(page_keys)
+        self._cache.release(page_keys)
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
-        stored: list[bytes] = []
-        chunks: list[int] = []
-        evicted: list[bytes] = []
-        retry: list[bytes] = []
-        spans_reset = req_context.get_state(_Request).earlier_resets < self._resets
-        for group, offered in self._note_use(keys, req_context).items():
-            if spans_reset and group not in self._chain_steps:
-                # After a reset vLLM offers past windows again, from blocks that others now own.
-                continue
-            if self._stale_jobs_running:
-                retry += offered
-                continue
-            wanted, parent = self._place_in_tree(group, offered, req_context)
-            fresh = self._index.reserve(_page_keys(wanted), parent=parent)
-            stored += (wanted[position] for position in fresh.positions)
-            chunks += fresh.pages
-            evicted += (self._published.pop(page_key) for page_key in fresh.evicted)
-            if fresh.unplaced:
-                retry += offered[offered.index(wanted[-fresh.unplaced]) :]
-        self._being_stored.update(stored)
-        self._unreported_evictions += len(evicted)
-        self._announce(evicted, removed=True)
+        request = req_context.get_state(_Request)
+        if req_context.req_id in self._spanning:
+            # After a reset vLLM offers past windows again, from blocks that others now own.
+            keys = [key for key in keys if not self._groups[base.get_offload_group_idx(key)].window]
+        placement = Placement(self._cache, request.keys)
+        placement.place(keys, req_context)
+        pages = placement.pages
+        stored = {
+            key: pages[page_key]
+            for key, page_key in zip(keys, request.keys.page_keys(keys), strict=True)
+            if page_key in pages
+        }
+        if stored:
+            self._being_stored.update(pages)
+            self._store_jobs[req_context.req_id] += 1
         return base.PrepareStoreOutput(
-            keys_to_store=stored,
-            store_spec=HostChunks(chunks),
-            evicted_keys=evicted,
-            keys_to_retry=retry,
+            keys_to_store=list(stored),
+            store_spec=HostChunks(list(stored.values()), self._cache.attachment),
+            evicted_keys=[],
+            keys_to_retry=placement.retry if self._cache.connected else [],
         )
 
     def complete_store(
         self, keys: Collection[bytes], req_context: Any, *, trigger: Any, success: bool = True
     ) -> None:
-        page_keys = _page_keys(keys)
-        self._being_stored.difference_update(keys)
+        request, name = req_context.get_state(_Request), req_context.req_id
+        page_keys = request.keys.page_keys(keys)
+        self._being_stored.difference_update(page_keys)
         if success:
-            self._index.publish(page_keys)
-            self._published.update(zip(page_keys, keys, strict=True))
-            self._announce(keys, removed=False, removal_expected=True, req_context=req_context)
+            self._feed.will_publish(keys, page_keys, req_context)
+            self._cache.publish(page_keys)
         else:
-            self._index.abandon(page_keys)
-            self._announce(keys, removed=True, metadata_only=True)
+            self._feed.failed(keys)
+            self._cache.abandon(page_keys)
+        self._store_jobs -= Counter([name])
+        if name not in self._store_jobs and name not in self._requests:
+            self._retention.on_request_stored(name, request.keys)
+
+    def on_schedule_end(self, context: Any) -> None:
+        while self._searches:
+            self._searches.pop().end_step()
 
     def reset_cache(self) -> None:
-        # vLLM never completes the jobs in flight, so their holds go with the old index. One of
-        # them may still be loading for a live request, so no chunk is written until they end.
-        self._index = self._new_index()
-        self._published.clear()
+        self.on_schedule_end(None)
+        # vLLM never completes the jobs in flight, whose copies may still be running.
+        self._flushed_loads += self._being_loaded.elements()
+        self._flushed_stores += self._being_stored
+        self._being_loaded.clear()
         self._being_stored.clear()
-        self._resets += 1
-        self._stale_jobs_running = True
+        for name in self._store_jobs.keys() - self._requests.keys():
+            self._retention.forget(name)
+        self._store_jobs.clear()
+        self._feed.reset()
+        self._spanning.update(self._requests)
+        if self._identity.reset():
+            self._retention.move_to(self._identity.namespace)
+            for request in self._requests.values():
+                request.search.stop_fetches()
+                request.keys.move_to(self._identity.namespace_of(request.adapter))
+        if isinstance(self._cache, PrivateCache):
+            self._cache.clear()
 
     def on_reset_flushed(self) -> None:
-        self._stale_jobs_running = False
+        self._cache.release(self._flushed_loads)
+        self._cache.abandon(self._flushed_stores)
+        self._flushed_loads, self._flushed_stores = [], []
 
     def take_events(self) -> list[Any]:
-        if not self._events:
-            return []
-        events, self._events = self._events, []
-        return events
+        return self._feed.take()
 
     def get_stats(self) -> Any:
-        evictions, self._unreported_evictions = self._unreported_evictions, 0
-        return report(self._index.stats(), evictions)
+        return self._metrics.take()
 
-    def _note_use(self, keys: Iterable[bytes], req_context: Any) -> dict[int, list[bytes]]:
-        """Returns `keys` by group. vLLM lists them group after group, each in token order."""
-        used = req_context.get_state(_Request).keys
-        by_group = defaultdict(list)
-        for key in keys:
-            group = base.get_offload_group_idx(key)
-            used[group][req_context.get_offload_key_position(key)] = key
-            by_group[group].append(key)
-        return by_group
-
-    def _place_in_tree(
-        self, group: int, offered: list[bytes], req_context: Any
-    ) -> tuple[list[bytes], bytes | None]:
-        """The keys to reserve as one chain, and the page that it hangs from."""
-        step = self._chain_steps.get(group)
-        if step is None:
-            miss = base.LookupResult.MISS
-            return [key for key in offered if self.lookup(key, req_context) is miss], None
-        end_before = (req_context.get_offload_key_position(offered[0]) - 1) // step * step
-        parent = req_context.get_state(_Request).keys[group].get(end_before)
-        return offered, _page_keys([parent])[0] if parent else None
-
-    def _announce(self, keys: Collection[bytes], **fields: Any) -> None:
-        if keys and self._events is not None:
-            self._events.append(
-                base.OffloadingEvent(keys=list(keys), medium=base.Medium.CPU, **fields)
-            )
+    def shutdown(self) -> None:
+        for request in self._requests.values():
+            request.search.stop_fetches()
+        self._cache.close()

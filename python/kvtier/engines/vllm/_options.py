@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import kvtier
-from kvtier.engines._options import read_count
+from kvtier.engines._options import SHARING, read_count
 
 SIZES = ("cpu_bytes_to_use", "cpu_blocks_to_use")
 # What KvtierSpec or vLLM's connector acts on.
@@ -25,6 +25,19 @@ _KNOWN = (
 def unknown(options: Mapping[str, Any]) -> list[str]:
     """Those that are set, and that KvtierSpec does not act on."""
     return [name for name, value in options.items() if value and name not in _KNOWN]
+
+
+def advice_for(name: str) -> str:
+    """What to add to the message about an unknown option."""
+    if name == "secondary_tiers":
+        return '; give KvtierConnector a "store" for disk or Valkey'
+    return "; KvtierConnector has that option" if name in SHARING else ""
+
+
+def page_size(config: Any) -> int:
+    """In tokens, as the eviction policy's scale."""
+    tokens: int = min(group.tokens_per_block for group in config.groups)
+    return min(tokens * int(config.cache.blocks_per_chunk), 1 << 16)
 
 
 def count_chunks(config: Any, block_bytes: int) -> int:
@@ -53,9 +66,7 @@ def count_chunks(config: Any, block_bytes: int) -> int:
 
 
 def choose_eviction(config: Any) -> Literal["learned", "lru"]:
-    # The learnt policy knows a conversation by its first chunks, which a window leaves behind.
-    whole = all(group.sliding_window_size_in_chunks is None for group in config.groups)
-    match config.extra_config.get("eviction_policy", "learned" if whole else "lru"):
+    match config.extra_config.get("eviction_policy", "learned"):
         case "learned":
             return "learned"
         case "lru":

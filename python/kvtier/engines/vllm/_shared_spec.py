@@ -1,15 +1,13 @@
 """The manager and the workers of an engine whose host pages are in a server."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import kvtier
 from kvtier.engines._options import read_stores, read_text
 from kvtier.engines.vllm import _options
-from kvtier.engines.vllm._identity import Identity
+from kvtier.engines.vllm._identity import Identity, SharedIdentity
 from kvtier.engines.vllm._interface import base, checked
-from kvtier.engines.vllm._shared_manager import SharedManager, SharedPages
-from kvtier.engines.vllm._shared_request import Group
+from kvtier.engines.vllm._manager import ChunkManager, HostChunks
 from kvtier.engines.vllm._spec import KvtierSpec, Worker, make_copier
 
 # The key of an Engine in the extra_config that the connector gives to the spec.
@@ -17,13 +15,11 @@ ENGINE = "kvtier_engine"
 _MAX_EVENTS = 1 << 20
 
 
-@dataclass
-class Engine:
+class Engine(NamedTuple):
     """What the connector sees and a spec cannot."""
 
     config: Any
     kv_cache_config: Any
-    arriving: dict[str, Any] = field(default_factory=dict)
 
 
 def obstacle(config: Any, offloading: Any) -> str | None:
@@ -60,18 +56,9 @@ class SharedSpec(base.OffloadingSpec):
 
     def get_manager(self) -> Any:
         shares = any(self.extra_config.get(name) for name in ("server", "store"))
-        identity = Identity(self._engine.config, self._engine.kv_cache_config, shares=shares)
-        groups = {
-            group.group_id: Group(
-                group.tokens_per_block,
-                group.tokens_per_block // self.tokens_per_hash,
-                group.sliding_window_size_in_chunks,
-            )
-            for group in self.config.groups
-        }
-        events = self.kv_events_config.enable_kv_cache_events
-        cache = self._connect(_MAX_EVENTS if events else 0)
-        return SharedManager(cache, groups, identity, self._engine.arriving, events=events)
+        identity = SharedIdentity(*self._engine) if shares else Identity()
+        cache = self._connect(_MAX_EVENTS if self.config.enable_kv_cache_events else 0)
+        return ChunkManager(cache, self.config, identity)
 
     def get_worker(self, kv_caches: Any) -> Any:
         def attach(device: kvtier.DevicePool) -> kvtier.HostPool:
@@ -83,7 +70,7 @@ class SharedSpec(base.OffloadingSpec):
             shard = self.config.parallel.rank % self._shards
             return cache.host_pool(device, offset=shard * self._shard_bytes)
 
-        def ids_of(pages: SharedPages) -> list[int]:
+        def ids_of(pages: HostChunks) -> list[int]:
             if pages.attachment != attachment:
                 raise RuntimeError(
                     f"vLLM's scheduler is engine {pages.attachment}, and this worker {attachment}"
@@ -101,7 +88,7 @@ class SharedSpec(base.OffloadingSpec):
         return kvtier.HostCache.connect(
             self._server,
             page_bytes=self._shards * self._shard_bytes,
-            page_size=min(*self.tokens_per_block, 1 << 16),
+            page_size=_options.page_size(self.config),
             attachment=f"vllm {self.config.engine_id[-128:]} {engine.instance_id}",
             max_events=max_events,
         )

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._copier import BlockCopier
 from kvtier.engines.vllm._interface import base, checked
-from kvtier.engines.vllm._manager import CHUNKS_METRIC, EVICTIONS_METRIC, ChunkManager
+from kvtier.engines.vllm._identity import Identity
+from kvtier.engines.vllm._manager import ChunkManager
+from kvtier.engines.vllm._private_cache import PrivateCache
+from kvtier.engines.vllm._reports import Metrics
 
 # Options of vLLM's own CPU tier that stop the start. Any other that is unknown gets a warning.
 _UNSUPPORTED = ("async_init", "cache_policy_module_path", "canonical_layout", "store_threshold")
@@ -30,24 +32,20 @@ class KvtierSpec(base.OffloadingSpec):
 
     @classmethod
     def build_metric_definitions(cls, extra_config: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            CHUNKS_METRIC: base.OffloadingGaugeMetadata(
-                "Host chunks that are free, cached, or held for a transfer.", labelnames=("state",)
-            ),
-            EVICTIONS_METRIC: base.OffloadingCounterMetadata("Host chunks evicted to make room."),
-        }
+        return Metrics.definitions()
 
     def get_manager(self) -> Any:
         for name in _options.unknown(self.extra_config):
-            advice = "; use KvtierConnector for it" if name in SHARING else ""
-            logging.getLogger("kvtier").warning("KvtierSpec ignores %s%s", name, advice)
-        return ChunkManager(
+            logging.getLogger("kvtier").warning(
+                "KvtierSpec ignores %s%s", name, _options.advice_for(name)
+            )
+        cache = PrivateCache(
             self._chunks,
-            self.config.groups,
-            blocks_per_chunk=self.blocks_per_chunk,
+            page_size=_options.page_size(self.config),
             eviction=self._eviction,
-            events=self.kv_events_config.enable_kv_cache_events,
+            events=self.config.enable_kv_cache_events,
         )
+        return ChunkManager(cache, self.config, Identity())
 
     def get_worker(self, kv_caches: Any) -> Any:
         def allocate(device: kvtier.DevicePool) -> kvtier.HostPool:
@@ -55,7 +53,7 @@ class KvtierSpec(base.OffloadingSpec):
             return kvtier.HostPool(device, pages=pages, ranks_on_machine=ranks)
 
         copier = make_copier(self.config, kv_caches, allocate)
-        return Worker(copier, lambda chunks: chunks.block_ids.tolist())
+        return Worker(copier, lambda chunks: chunks.ids)
 
 
 def make_copier(

@@ -1,0 +1,114 @@
+"""One request's look-ups: its fetches from the stores, and the hits that one step holds."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import kvtier
+from kvtier.engines.vllm._interface import base
+from kvtier.engines.vllm._private_cache import Cache
+from kvtier.engines.vllm._request import RequestKeys
+
+# A request that has waited so long for the stores computes what has not come.
+_LONGEST_FETCH_SECONDS = 10.0
+# Of a window group, whose last window or snapshot may lie some way back.
+_CHUNKS_TO_SEARCH_BACK = 32
+
+
+class Search:
+    """vLLM asks for one key at a time, so the first question in a step is put for many."""
+
+    def __init__(self, cache: Cache, keys: RequestKeys, *, may_fetch: bool) -> None:
+        self._cache = cache
+        self._keys = keys
+        self._stores = cache if may_fetch and isinstance(cache, kvtier.HostCache) else None
+        # By the key that each was started for, with the time at which it is given up.
+        self._fetches: dict[bytes, tuple[kvtier.HostFetch, float]] = {}
+        self._asked_of_stores: set[bytes] = set()
+        # What this step has found.
+        self._held: dict[bytes, int] = {}
+        self._present: dict[bytes, bool] = {}
+        self._is_waiting = False
+
+    def holds(self, key: bytes) -> bool:
+        return key in self._held
+
+    def find(self, key: bytes, context: Any) -> bool | None:
+        """True holds it until the step ends. None says that a store may yet bring it."""
+        if self._is_waiting:
+            return None
+        if self._present.get(key) is False:
+            return False
+        if not self._is_fetching():
+            keys, place = self._keys.neighbours(key, context)
+            if window := self._keys.groups[base.get_offload_group_idx(key)].window:
+                self._find_window(keys[: place + 1], window)
+            else:
+                self._find_chain(keys[place:])
+        return None if self._is_waiting else key in self._held
+
+    def came_from_a_store(self, key: bytes) -> bool:
+        return key in self._asked_of_stores
+
+    def take_holds(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of hits, whose holds are the caller's from now on."""
+        self.stop_fetches()
+        return [self._held.pop(key) for key in keys]
+
+    def end_step(self) -> None:
+        """Lets go of the hits that were not taken."""
+        if self._held:
+            self._cache.release(self._keys.page_keys(self._held))
+        self._held.clear()
+        self._present.clear()
+        self._is_waiting = False
+
+    def stop_fetches(self) -> None:
+        """A request that is preempted may ask the stores again."""
+        for fetch, _ in self._fetches.values():
+            fetch.close()
+        self._fetches.clear()
+
+    def _find_chain(self, keys: list[bytes]) -> None:
+        page_keys = self._keys.page_keys(keys)
+        if self._stores and keys[0] not in self._fetches:
+            in_memory = self._stores.lookup(page_keys)
+            if in_memory < len(keys) and self._waits(keys[0], self._stores.start_fetch(page_keys)):
+                self._asked_of_stores.update(keys[in_memory:])
+                return
+        if not self._held.keys().isdisjoint(keys):
+            keys = keys[: next(i for i, key in enumerate(keys) if key in self._held)]
+        pages = self._cache.hold(page_keys[: len(keys)])
+        self._held.update(zip(keys, pages, strict=False))
+        self._present.update(dict.fromkeys(keys[len(pages) :], False))
+
+    def _find_window(self, keys: list[bytes], window: int) -> None:
+        """vLLM looks from the last of `keys` backwards, for the first whole window."""
+        last = keys[-1]
+        if last not in self._present:
+            found = dict(zip(keys, self._cache.lookup_each(self._keys.page_keys(keys)), strict=True))
+            if self._stores and last not in self._fetches and not all(map(found.get, keys[-window:])):
+                missing = [k for k in keys[-window - _CHUNKS_TO_SEARCH_BACK :] if not found[k]]
+                if self._waits(last, self._stores.start_fetch_each(self._keys.page_keys(missing))):
+                    self._asked_of_stores.update(missing)
+                    return
+            self._present = found | self._present
+        if self._present[last]:
+            run = [key for key in keys[-window:] if self._present[key] and key not in self._held]
+            pages = self._cache.hold_each(self._keys.page_keys(run))
+            for key, page in zip(run, pages, strict=True):
+                if page is None:
+                    self._present[key] = False
+                else:
+                    self._held[key] = page
+
+    def _waits(self, key: bytes, fetch: kvtier.HostFetch) -> bool:
+        """Returns whether the stores were asked. Without any, a fetch is done at once."""
+        self._fetches[key] = fetch, time.monotonic() + _LONGEST_FETCH_SECONDS
+        self._is_waiting = not fetch.done
+        return self._is_waiting
+
+    def _is_fetching(self) -> bool:
+        now = time.monotonic()
+        self._is_waiting = any(now < end and not f.done for f, end in self._fetches.values())
+        return self._is_waiting
