@@ -12,7 +12,7 @@ namespace {
 // Candidates rated for the first choice in a series of evictions, and for each further one.
 constexpr size_t kSampleSize = 64;
 constexpr size_t kSampleRenewal = 16;
-constexpr int kMostHalvings = 40;
+constexpr int kMostHalvings = 31;
 
 }  // namespace
 
@@ -74,8 +74,8 @@ void LearnedEvictor::Assign(const GroupUse& group, absl::Span<const UseHistory::
       const EntryId id = group.entries[--i];
       pages_[id].stretch = piece->stretch;
       pages_[id].time = now;
-      roles_[id] = {.alone = group.window > 0};
-      if (group.window == 0 || later < group.window) continue;
+      roles_[id] = {.alone = group.window > 0, .vital = group.window == 0 || later < group.window};
+      if (roles_[id].vital) continue;
       const float worth = history_.WorthOfWindow(*piece, group.places[i], group.window);
       roles_[id].halvings = std::clamp(-std::ilogb(worth) - 1, 0, kMostHalvings);
     }
@@ -105,7 +105,25 @@ void LearnedEvictor::RemoveCandidate(EntryId id) {
 EntryId LearnedEvictor::PopVictim() {
   last_victim_ = next_victim_ != kNoEntry ? next_victim_ : Choose();
   RemoveCandidate(last_victim_);
+  // The rest of its stretch goes next, so that no second one loses a part.
+  if (roles_[last_victim_].vital) {
+    history_.Spoil(pages_[last_victim_].stretch, pages_[last_victim_].time);
+  }
+  if (roles_[last_victim_].alone) next_victim_ = NeighbourLike(last_victim_);
   return last_victim_;
+}
+
+// A window's entries mostly lie side by side, and a sample would miss the last few.
+EntryId LearnedEvictor::NeighbourLike(EntryId id) const {
+  for (const EntryId other : {id - 1, id + 1}) {
+    if (other < 0 || other >= std::ssize(pages_)) continue;
+    const Page& page = pages_[other];
+    if (page.place >= 0 && page.stretch == pages_[id].stretch && page.time == pages_[id].time &&
+        roles_[other] == roles_[id]) {
+      return other;
+    }
+  }
+  return kNoEntry;
 }
 
 LearnedEvictor::Rating LearnedEvictor::Rate(EntryId id) const {
@@ -152,12 +170,16 @@ EntryId LearnedEvictor::Choose() {
   });
   // Recency decides, unless the model is sure enough of a better victim.
   const Rating& poorest = sample_.front();
-  // A window that requests have long passed is as young as its conversation.
-  if (roles_[poorest.id].halvings > 0) return poorest.id;
   const Rating& oldest =
       *std::max_element(sample_.begin(), sample_.end(),
                         [](const Rating& a, const Rating& b) { return a.age < b.age; });
-  return oldest.density <= poorest.density * history_.model().Doubt() ? oldest.id : poorest.id;
+  const float doubt = history_.model().Doubt();
+  const Rating& choice = oldest.density <= poorest.density * doubt ? oldest : poorest;
+  // A window that requests have passed is as young as its conversation, so recency says nothing.
+  const auto passed = std::ranges::find_if(
+      sample_, [&](const Rating& rating) { return roles_[rating.id].halvings > 0; });
+  return passed != sample_.end() && passed->density <= choice.density * doubt ? passed->id
+                                                                              : choice.id;
 }
 
 }  // namespace kvtier::internal

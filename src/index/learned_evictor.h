@@ -39,8 +39,12 @@ class LearnedEvictor final : public Evictor {
   struct Role {
     // A page of a window, or a snapshot.
     bool alone : 1 = false;
+    // A hit at its stretch's end needs it and pages of other groups, or of its window.
+    bool vital : 1 = false;
     // It is worth its stretch's density, halved so many times.
-    uint8_t halvings : 7 = 0;
+    uint8_t halvings : 6 = 0;
+
+    bool operator==(const Role&) const = default;
   };
   struct Rating {
     EntryId id;
@@ -50,6 +54,7 @@ class LearnedEvictor final : public Evictor {
 
   void Assign(const GroupUse& group, absl::Span<const UseHistory::Piece> pieces, uint32_t now);
   std::vector<EntryId>& CandidatesLike(EntryId id) { return candidates_[roles_[id].alone]; }
+  EntryId NeighbourLike(EntryId id) const;
   Rating Rate(EntryId id) const;
   void Sample();
   EntryId Choose();
@@ -63,7 +68,7 @@ class LearnedEvictor final : public Evictor {
   std::vector<Rating> sample_;
   std::minstd_rand random_;
   uint32_t insertions_ = 0;
-  // The last victim, until the next call; and its parent, if that belongs to the same stretch.
+  // The last victim, until the next call; and its parent or neighbour, if that shares its fate.
   EntryId last_victim_ = kNoEntry;
   EntryId next_victim_ = kNoEntry;
 };

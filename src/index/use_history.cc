@@ -96,7 +96,7 @@ std::vector<UseHistory::Piece> UseHistory::Record(absl::Span<const uint32_t> fin
 std::optional<float> UseHistory::HitDensity(StretchId id, uint32_t time) const {
   const Stretch& stretch = stretches_[id];
   if (stretch.tags.empty() || stretch.past.time != time) return std::nullopt;
-  return model_.HitDensity(stretch.traits, stretch.band, now_ - time);
+  return stretch.spoilt ? 0 : model_.HitDensity(stretch.traits, stretch.band, now_ - time);
 }
 
 void UseHistory::CountResumption(const Match& match) {
@@ -221,6 +221,7 @@ StretchId UseHistory::Add(absl::Span<const uint32_t> fingerprints, const Past& p
   stretch.past = past;
   stretch.past.time = now_;
   stretch.traits = traits;
+  stretch.spoilt = false;
   Name(id, fingerprints.front());
   Link(id, 0);
   return id;

@@ -41,6 +41,10 @@ class UseHistory {
   std::vector<Piece> Record(absl::Span<const uint32_t> fingerprints, uint32_t duration);
   // For a stretch that was recorded at `time`. Empty if it has been forgotten.
   std::optional<float> HitDensity(StretchId id, uint32_t time) const;
+  // The cache has lost a page that a hit on the stretch needs. Its density is 0 until it is used.
+  void Spoil(StretchId id, uint32_t time) {
+    if (stretches_[id].past.time == time) stretches_[id].spoilt = true;
+  }
   // What a page of a window that ends in page `place` of a piece just recorded is worth, as a share
   // of the piece's density. Above 0.
   float WorthOfWindow(const Piece& piece, int32_t place, int64_t window) const;
@@ -71,6 +75,7 @@ class UseHistory {
     Past past;
     Traits traits;
     uint8_t band = 0;
+    bool spoilt = false;
   };
   struct Match {
     int32_t begin = 0;

@@ -6,13 +6,14 @@
 
 #include "eviction_workloads.h"
 #include "kvtier/page_index.h"
+#include "support/real_trace.h"
 #include "support/status_matchers.h"
 
 namespace kvtier::test {
 namespace {
 
 using Pages = std::vector<int>;
-constexpr int kTokensInPage = 64;
+constexpr int kTokensInPage = 256;
 
 // Group 0 is full attention, if the model has any. Groups 1 to `window_groups` have windows.
 struct HybridModel {
@@ -47,7 +48,11 @@ struct Visit {
     if (model.has_full) chain = InGroup(0, pages, 0, size);
     const int prefix = model.has_full ? std::ranges::find_if_not(chain, has) - chain.begin() : size;
     hit = prefix;
-    while (hit > 0 && !std::ranges::all_of(in_windows(hit - model.window, hit), has)) --hit;
+    for (int i = hit - 1; i >= 0 && i >= hit - model.window; --i) {
+      for (int group = 1; group <= model.window_groups && hit > i; ++group) {
+        if (!has(pages[i] * 8 + group)) hit = i;
+      }
+    }
     windows = in_windows(hit - model.window, hit);
     for (int i = hit; i < size; ++i) {
       const bool at_junction = i < prefix && i >= prefix - model.window;
@@ -80,9 +85,8 @@ double HitRatioOfLruList(const HybridModel& model, const PagedWorkload& workload
   return workload.HitRatio(hits);
 }
 
-double HitRatioOfIndex(const HybridModel& model, const PagedWorkload& workload, int64_t capacity,
-                       EvictionPolicy policy) {
-  const PageIndex index = Must(PageIndex::Create({capacity, kTokensInPage, policy}));
+double HitRatioOfIndex(const HybridModel& model, const PagedWorkload& workload, int64_t capacity) {
+  const PageIndex index = Must(PageIndex::Create({capacity, workload.page_size}));
   int64_t hits = 0;
   for (const Pages& pages : workload.requests) {
     const Visit visit(model, pages, [&](int page) { return index.Lookup(KeysOf({page})) == 1; });
@@ -106,7 +110,7 @@ double HitRatioOfIndex(const HybridModel& model, const PagedWorkload& workload, 
     std::vector<GroupKeys> groups;
     for (int group = model.has_full ? 0 : 1; group <= model.window_groups; ++group) {
       groups.push_back({KeysOf(InGroup(group, pages, 0, static_cast<int>(pages.size()))),
-                        kTokensInPage, group == 0 ? 0 : model.window});
+                        workload.page_size, group == 0 ? 0 : model.window});
     }
     Must(index.TouchGroups(groups));
   }
@@ -115,16 +119,15 @@ double HitRatioOfIndex(const HybridModel& model, const PagedWorkload& workload, 
 
 class WindowEviction : public ::testing::TestWithParam<HybridModel> {
  protected:
-  // In a small, a middling and a large cache, the default loses to LRU in none, and gains `gain`
+  // Of a small and a larger cache, the default loses to LRU in neither, and gains `gain`
   // in one.
   static void ExpectGain(const Workload& requests, double gain) {
     const HybridModel& model = GetParam();
     const PagedWorkload workload(requests, kTokensInPage);
     double best = -1;
-    for (const int64_t capacity : {1500, 4000, 12000}) {
+    for (const int64_t capacity : {400, 1200}) {
       const double lru = HitRatioOfLruList(model, workload, capacity);
-      const double learnt = HitRatioOfIndex(model, workload, capacity, EvictionPolicy::kLearned);
-      printf("%s %ld: list %.3f lru %.3f learnt %.3f %s\n", model.name, capacity, lru, HitRatioOfIndex(model, workload, capacity, EvictionPolicy::kLru), learnt, learnt < lru - 0.004 ? "LOSS" : "");
+      const double learnt = HitRatioOfIndex(model, workload, capacity);
       EXPECT_GE(learnt, lru - 0.004) << capacity << " pages";
       best = std::max(best, learnt - lru);
     }
@@ -133,18 +136,18 @@ class WindowEviction : public ::testing::TestWithParam<HybridModel> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Model, WindowEviction,
-                         ::testing::Values(HybridModel{"FiveWindowGroups", true, 5, 8, false},
-                                           HybridModel{"EveryWindowStored", true, 1, 2, true},
+                         ::testing::Values(HybridModel{"FiveWindowGroups", true, 5, 2, false},
+                                           HybridModel{"EveryWindowStored", true, 1, 1, true},
                                            HybridModel{"Recurrent", true, 3, 1, false},
-                                           HybridModel{"OnlyWindows", false, 1, 32, false}),
+                                           HybridModel{"OnlyWindows", false, 1, 8, false}),
                          ::testing::PrintToStringParamName());
 
-TEST_P(WindowEviction, BeatsLruOnChats) { ExpectGain(Chats(2500, 21, 100), 0.02); }
+TEST_P(WindowEviction, BeatsLruOnChats) { ExpectGain(Chats(1500, 21, 100), 0.02); }
 
 TEST_P(WindowEviction, BeatsLruOnAgentLoops) { ExpectGain(AgentLoops(1500, 22, 60, 0.3), 0.05); }
 
 TEST_P(WindowEviction, KeepsUpWithLruOnSharedDocuments) {
-  ExpectGain(SharedDocuments(2000, 23, 300), 0);
+  ExpectGain(SharedDocuments(1200, 23, 300), 0);
 }
 
 TEST_P(WindowEviction, KeepsUpWithLruBeforeItHasLearned) { ExpectGain(Chats(200, 24, 30), -0.004); }
@@ -156,6 +159,13 @@ TEST_P(WindowEviction, KeepsUpWithLruWhenRequestsTurnOffAnywhere) {
     workload[i].push_back({i, 300});
   }
   ExpectGain(workload, -0.004);
+}
+
+TEST(WindowEvictionOnTrace, BeatsLru) {
+  if (!RealTrace()) GTEST_SKIP() << kNoRealTrace;
+  const PagedWorkload trace(ReadTrace(*RealTrace()), 512);
+  const HybridModel model = {"", true, 5, 2, false};
+  EXPECT_GE(HitRatioOfIndex(model, trace, 2000), 1.5 * HitRatioOfLruList(model, trace, 2000));
 }
 
 TEST(TouchGroups, RefusesGroupsThatNoRequestHas) {

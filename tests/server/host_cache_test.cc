@@ -43,7 +43,7 @@ TEST_F(Verbs, AnswerAsAPageIndexDoes) {
     PageKeys keys = Topic(topic, begin + random() % 10, begin);
     if (random() % 8 == 0) std::ranges::shuffle(keys, random);
     ASSERT_EQ(Must(cache.Lookup(keys)), index.Lookup(keys));
-    switch (random() % 7) {
+    switch (random() % 8) {
       case 0: {
         const std::vector<PageId> pages = index.Hold(keys);
         ASSERT_EQ(numbers(Must(cache.Hold(keys))), pages);
@@ -77,6 +77,12 @@ TEST_F(Verbs, AnswerAsAPageIndexDoes) {
         ASSERT_OK(cache.Release(some));
         break;
       }
+      case 6: {
+        const std::vector<GroupKeys> groups = {{Topic(topic, 8)}, {Topic(11 - topic, 4), 32, 2}};
+        ASSERT_OK(index.TouchGroups(groups));
+        ASSERT_OK(cache.TouchGroups(groups));
+        break;
+      }
       default:
         index.Touch(keys);
         ASSERT_OK(cache.Touch(keys));
@@ -92,6 +98,7 @@ TEST_F(Verbs, BadInputIsRefusedAndChangesNothing) {
   const PageKeys keys = Topic(1, 3);
   EXPECT_TRUE(IsInvalid(cache.Reserve({keys[0], keys[0]}), {"keys[1]", "twice"}));
   EXPECT_TRUE(IsInvalid(cache.StartFetch({keys[0], keys[0]}), {"keys[1]", "twice"}));
+  EXPECT_TRUE(IsInvalid(cache.TouchGroups({{keys, 0}}), {"page_size is 0"}));
   const HostReservation fresh = Must(cache.Reserve(Topic(1, 2)));
   EXPECT_TRUE(IsInvalid(cache.Publish(keys), {"keys[2]", "not reserved"}));
   EXPECT_TRUE(IsInvalid(Connect().Publish(fresh.keys), {"keys[0]", "not reserved"}));

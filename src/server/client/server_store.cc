@@ -31,6 +31,9 @@ constexpr absl::Duration kOpeningTime = absl::Seconds(5);
 // For a page that is in use, and so cannot be erased yet.
 constexpr absl::Duration kBetweenErasures = absl::Milliseconds(1);
 constexpr absl::Duration kLongestUse = absl::Seconds(1);
+// For the reply to a call that was cut short, without which a client makes no other.
+constexpr absl::Duration kBetweenLooks = absl::Microseconds(200);
+constexpr absl::Duration kLongestCatchUp = absl::Seconds(1);
 
 // A cache's keys stay as they are, so that it shares the server's stores with other caches.
 PageKey KeyOf(std::string_view key) {
@@ -109,7 +112,7 @@ class ServerStore final : public BuiltInStore {
   void DoGet(absl::Span<const Read> reads, absl::Time deadline, Results results) override {
     for (const Batch& batch : BatchesOf(reads)) {
       for (const size_t place : batch.places) results[place] = absl::NotFoundError("");
-      const absl::Status status = GetBatch(batch, reads, deadline, results);
+      const absl::Status status = NoteLateness(GetBatch(batch, reads, deadline, results));
       for (const size_t place : batch.places) {
         if (!status.ok() && !results[place].ok()) results[place] = status;
       }
@@ -120,7 +123,7 @@ class ServerStore final : public BuiltInStore {
   void DoPut(absl::Span<const Write> writes, absl::Time deadline, Results results) override {
     const std::vector<Batch> batches = BatchesOf(writes);
     for (auto batch = batches.rbegin(); batch != batches.rend(); ++batch) {
-      const absl::Status status = PutBatch(*batch, writes, deadline, results);
+      const absl::Status status = NoteLateness(PutBatch(*batch, writes, deadline, results));
       for (const size_t place : batch->places) {
         if (!status.ok()) results[place] = status;
       }
@@ -172,14 +175,25 @@ class ServerStore final : public BuiltInStore {
         absl::StrCat("the server on ", socket_, " has gone or does not answer"));
   }
 
+  absl::Status NoteLateness(absl::Status status) {
+    const MutexLock lock(mutex_);
+    if (absl::IsDeadlineExceeded(status)) caught_up_by_ = absl::Now() + kLongestCatchUp;
+    return status;
+  }
+
   absl::StatusOr<std::shared_ptr<Client>> ClientFor(int64_t page_bytes, absl::Time deadline) {
     if (absl::Now() >= deadline) return TimedOut();
+    std::shared_ptr<Client> client;
+    absl::Time patience;
     {
       const MutexLock lock(mutex_);
       if (const auto known = clients_.find(page_bytes); known != clients_.end()) {
-        return known->second;
+        client = known->second;
       }
+      patience = std::min(deadline, caught_up_by_);
     }
+    while (client && !client->connected() && absl::Now() < patience) absl::SleepFor(kBetweenLooks);
+    if (client) return client;
     // Connect would wait past the deadline for a server that is silent or starting.
     KVTIER_RETURN_IF_ERROR(Ask(socket_, RequestFor(Verb::kFind), deadline).status());
     KVTIER_ASSIGN_OR_RETURN(const HostCache cache, HostCache::Connect(socket_, {page_bytes}));
@@ -273,6 +287,7 @@ class ServerStore final : public BuiltInStore {
   Mutex mutex_;
   // By their pages' bytes.
   std::map<int64_t, std::shared_ptr<Client>> clients_ ABSL_GUARDED_BY(mutex_);
+  absl::Time caught_up_by_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""`vllm serve` with the documented flag, two worker processes and a real model."""
+"""`vllm serve` with the documented flags, two worker processes and a real model."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -19,22 +19,25 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "distilbert/distilgpt2"
 HERE = Path(__file__).parent
+CHUNKS = (64 << 20) // (6 * 16 * 768 * 2 * 4)
 
 
-def documented_flag():
+def documented_flag(name, **changes):
     manual = (HERE.parents[2] / "docs/engines.md").read_text()
-    config = json.loads(re.search(r"--kv-transfer-config '(.*?)'", manual, re.DOTALL)[1])
-    config["kv_connector_extra_config"]["cpu_bytes_to_use"] = 64 << 20
+    flags = re.findall(r"--kv-transfer-config '(.*?)'", manual, re.DOTALL)
+    config = json.loads(next(flag for flag in flags if name in flag))
+    assert changes.keys() <= config["kv_connector_extra_config"].keys()
+    config["kv_connector_extra_config"] |= changes
     return json.dumps(config)
 
 
-@pytest.fixture
-def server(tmp_path):
+@contextmanager
+def serving(flag, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         *(Path(sys.executable).with_name("vllm"), "serve", MODEL),
-        *("--host", "127.0.0.1", "--port", str(port), "--kv-transfer-config", documented_flag()),
+        *("--host", "127.0.0.1", "--port", str(port), "--kv-transfer-config", flag),
         *("--worker-cls", "real_model_worker.RealModelWorker", "--tensor-parallel-size", "2"),
         *("--max-model-len", "192", "--num-gpu-blocks-override", "13", "--dtype", "float32"),
         *("--block-size", "16", "--enable-prompt-tokens-details", "--shutdown-timeout", "60"),
@@ -73,8 +76,9 @@ def metric(url, name):
     return sum(s.value for family in families for s in family.samples if s.name == name)
 
 
-@pytest.mark.download
-def test_replies_from_the_host_tier_are_those_of_the_model(server):
+@pytest.fixture(scope="module")
+def cases():
+    """Prompts, each with the model's reply."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     # The model goes on repeating a sentence, which it can find only in the reused tokens.
@@ -82,21 +86,38 @@ def test_replies_from_the_host_tier_are_those_of_the_model(server):
         "The old lighthouse keeper counted seven green boats beside the northern pier at dawn. ",
         "My neighbour bakes rye bread with caraway every Thursday and sells it near the station. ",
     ]
-    prompts = [tokenizer.encode(sentence * 12)[:161] for sentence in sentences]
-    expected = [
-        model.generate(torch.tensor([tokens]), max_new_tokens=12, do_sample=False)[0, 161:].tolist()
-        for tokens in prompts
-    ]
-    for sentence, reply in zip(sentences, expected, strict=True):
-        assert tokenizer.decode(reply) in 2 * sentence
+    cases = []
+    for sentence in sentences:
+        tokens = tokenizer.encode(sentence * 12)[:161]
+        output = model.generate(torch.tensor([tokens]), max_new_tokens=12, do_sample=False)
+        cases.append((tokens, tokenizer.decode(output[0, 161:])))
+        assert cases[-1][1] in 2 * sentence
+    return cases
 
-    # The GPU's 12 blocks hold one request, so each overwrites the one before.
+
+def cached_tokens(url, cases):
+    """The GPU's 12 blocks hold one request, so each overwrites the one before."""
     cached = []
-    for tokens, reply in 2 * list(zip(prompts, expected, strict=True)):
+    for tokens, reply in cases:
         body = {"prompt": tokens, "max_tokens": 12, "temperature": 0}
-        answer = requests.post(f"{server}/v1/completions", json=body, timeout=300).json()
-        assert answer["choices"][0]["text"] == tokenizer.decode(reply)
+        answer = requests.post(f"{url}/v1/completions", json=body, timeout=300).json()
+        assert answer["choices"][0]["text"] == reply
         cached.append(answer["usage"]["prompt_tokens_details"]["cached_tokens"])
-    assert cached == [0, 0, 160, 160]
-    assert metric(server, "vllm:external_prefix_cache_hits_total") >= 2 * 144
-    assert metric(server, "vllm:kv_offload_kvtier_chunks") == (64 << 20) // (6 * 16 * 768 * 2 * 4)
+    return cached
+
+
+@pytest.mark.download
+def test_replies_from_the_specs_pools_are_those_of_the_model(cases, tmp_path):
+    with serving(documented_flag("KvtierSpec", cpu_bytes_to_use=64 << 20), tmp_path) as url:
+        assert cached_tokens(url, 2 * cases) == [0, 0, 160, 160]
+        assert metric(url, "vllm:external_prefix_cache_hits_total") >= 2 * 144
+        assert metric(url, "vllm:kv_offload_kvtier_chunks") == CHUNKS
+
+
+@pytest.mark.download
+def test_replies_from_a_server_are_those_of_the_model_after_a_restart(cases, serve, tmp_path):
+    flag = documented_flag("KvtierConnector", server=serve("64MiB").socket)
+    for first_time in ([0, 0], [160, 160]):
+        with serving(flag, tmp_path) as url:
+            assert cached_tokens(url, 2 * cases) == [*first_time, 160, 160]
+            assert metric(url, "vllm:kv_offload_kvtier_chunks") == CHUNKS
