@@ -154,7 +154,8 @@ void LearnedEvictor::Sample() {
   // Separate passes let the cache misses of each overlap.
   const absl::Span<Rating> fresh = absl::MakeSpan(sample_).subspan(kept);
   for (size_t i = 0; i < fresh.size(); ++i) {
-    const std::vector<EntryId>& from = ends.empty() || (i % 2 == 1 && !alone.empty()) ? alone : ends;
+    const std::vector<EntryId>& from =
+        ends.empty() || (i % 2 == 1 && !alone.empty()) ? alone : ends;
     fresh[i].id = from[random_() % from.size()];
   }
   for (const Rating& rating : fresh) history_.Prefetch(pages_[rating.id].stretch);

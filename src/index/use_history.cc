@@ -17,7 +17,8 @@ constexpr int64_t kLeastTags = 1 << 20;
 
 constexpr uint8_t kMostForks = 15;
 
-// Until more requests than this say otherwise, one may resume anywhere. Counts fade over the second.
+// Until more requests than this say otherwise, one may resume anywhere. Counts fade over the
+// second.
 constexpr float kPriorResumptions = 4;
 constexpr float kRememberedResumptions = 1024;
 

@@ -120,10 +120,15 @@ class Engine:
         if connector or options.keys() & {"server", "store"}:
             transfer = {"kv_connector": "KvtierConnector"}
         else:
-            transfer = {"kv_connector": "OffloadingConnector", "kv_load_failure_policy": "recompute"}
+            transfer = {
+                "kv_connector": "OffloadingConnector",
+                "kv_load_failure_policy": "recompute",
+            }
             options = SPEC | options
         self.config = VllmConfig(
-            model_config=ModelConfig(folder, skip_tokenizer_init=True, **{"max_model_len": 320} | (model_config or {})),
+            model_config=ModelConfig(
+                folder, skip_tokenizer_init=True, **{"max_model_len": 320} | (model_config or {})
+            ),
             cache_config=CacheConfig(
                 block_size=BLOCK, num_gpu_blocks_override=gpu_blocks, **cache or {}
             ),
@@ -160,7 +165,9 @@ class Engine:
 
     def add(self, prompt, new_tokens=2, transfer=None, **more):
         name = next(self._names)
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args={"kv_transfer_params": transfer})
+        sampling = SamplingParams(
+            max_tokens=new_tokens, ignore_eos=True, extra_args={"kv_transfer_params": transfer}
+        )
         request = Request(
             name, prompt, sampling, None, block_hasher=self.core.request_block_hasher, **more
         )

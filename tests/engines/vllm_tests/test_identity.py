@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+from hashlib import md5
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def on_server(start_engine, serve):
 @pytest.fixture
 def folder(model_folder, tmp_path):
     copy = Path(shutil.copytree(model_folder, tmp_path / "model"))
-    (copy / "model.safetensors").write_bytes(b"first weights")
+    (copy / "pytorch_model.bin").write_bytes(b"first weights")
     return copy
 
 
@@ -66,14 +67,14 @@ def test_settings_that_change_no_byte_do_not_part_engines(on_server):
         gpu_blocks=40,
         async_scheduling=True,
         offload_prompt_only=False,
-        model_config={"max_model_len": 200, "seed": 7, "served_model_name": "b"},
+        model_config={"seed": 7, "served_model_name": "b"},
     )
     assert other.run(prompt(1, 150)) == 144
 
 
 def test_weights_that_are_replaced_in_place_share_nothing(on_server, folder):
     on_server(folder=folder).run(prompt(1, 150))
-    weights = folder / "model.safetensors"
+    weights = folder / "pytorch_model.bin"
     before = weights.stat()
     time.sleep(0.02)
     weights.write_bytes(b"other weights")
@@ -90,7 +91,7 @@ def test_copies_of_a_folder_share_under_one_model_version(on_server, folder, tmp
 def test_weights_that_change_during_the_start_are_refused(on_server, folder, monkeypatch):
     def replace_weights(*arguments):
         time.sleep(0.02)
-        (folder / "model.safetensors").write_bytes(b"other weights")
+        (folder / "pytorch_model.bin").write_bytes(b"other weights")
         return 1 << 30
 
     monkeypatch.setattr("stand_in_worker.Worker.determine_available_memory", replace_weights)
@@ -170,7 +171,10 @@ def test_weights_that_never_change_share_across_resets_and_sleep(link, on_server
         ("VLLM_SERVER_DEV_MODE", {}),
         ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", {"config": {"lora_config": LoRAConfig()}}),
         ("--worker-extension-cls", {"parallel": {"worker_extension_cls": "a.B"}}),
-        ("--weight-transfer-config", {"config": {"weight_transfer_config": WeightTransferConfig()}}),
+        (
+            "--weight-transfer-config",
+            {"config": {"weight_transfer_config": WeightTransferConfig()}},
+        ),
     ],
 )
 def test_sharing_is_refused_where_weights_can_change_unseen(on_server, monkeypatch, way, options):
@@ -185,5 +189,6 @@ def test_block_hashes_that_differ_between_processes_are_reported(on_server, monk
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     on_server()
     assert "PYTHONHASHSEED" not in caplog.text
+    monkeypatch.setattr("vllm.utils.hashing._xxhash_digest", lambda data: md5(data).digest())
     on_server(cache={"prefix_caching_hash_algo": "xxhash"})
     assert "give all engines the same PYTHONHASHSEED" in caplog.text

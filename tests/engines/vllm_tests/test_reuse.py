@@ -29,7 +29,15 @@ def test_every_layout(start, model, layout):
 @pytest.mark.parametrize("layout", ["LBHNC", "BLHNC"])
 @pytest.mark.parametrize(
     "model",
-    ["fp8", "narrow values", "padded mla", "mla with indexer", "sliding window", "only windows", "recurrent"],
+    [
+        "fp8",
+        "narrow values",
+        "padded mla",
+        "mla with indexer",
+        "sliding window",
+        "only windows",
+        "recurrent",
+    ],
 )
 def test_other_kinds_of_cache(start, model, layout):
     check_round_trip(start(model, layout=layout))

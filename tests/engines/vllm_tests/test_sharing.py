@@ -2,6 +2,8 @@
 
 import json
 import signal
+import socket
+import subprocess
 import time
 
 import pytest
@@ -129,6 +131,7 @@ def test_a_store_needs_no_server(start_engine, tmp_path, model, as_list):
     first = start_engine(model, **options)
     first.run(prompt(1, 150))
     first.stop()
+    subprocess.run(["flock", tmp_path / "disk", "true"], check=True)  # until its server has ended
     assert start_engine(model, **options).run(prompt(1, 150)) == 144
 
 
@@ -144,13 +147,34 @@ def test_a_request_may_forgo_the_stores(start_engine, serve, tmp_path):
     assert engine.run(prompt(2, 170)) == 160
 
 
-def test_a_silent_store_holds_up_no_other_request(start_engine, serve):
-    outer = serve()
-    server = serve("16MiB", "--store", f"kvtier://{outer.socket}")
+@pytest.fixture
+def valkey(tmp_path):
+    """The process and its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Ready to accept" in line for line in process.stdout)
+            yield process, f"valkey://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def test_machines_share_through_valkey(start_engine, serve, valkey):
+    here, there = (serve("16MiB", "--store", valkey[1]) for _ in range(2))
+    start_engine(server=here.socket).run(prompt(1, 150))
+    eventually(lambda: here.pool()["stored_pages"] == 9)
+    assert start_engine(server=there.socket).run(prompt(1, 150)) == 144
+
+
+def test_a_silent_store_holds_up_no_other_request(start_engine, serve, valkey):
+    store, url = valkey
+    server = serve("16MiB", "--store", url)
     engine = start_engine(server=server.socket)
     running = engine.add(prompt(1, 50), new_tokens=40)
     engine.step_until(lambda: running.num_output_tokens > 0)
-    outer.send_signal(signal.SIGSTOP)
+    store.send_signal(signal.SIGSTOP)
     waiting = engine.add(prompt(2, 150))
     engine.step()
     assert waiting.num_computed_tokens == 0

@@ -50,7 +50,9 @@ def _take_failure_policy(options: dict[str, Any]) -> Any:
 def _check_names(options: dict[str, Any]) -> None:
     unknown = [name for name in _options.unknown(options) if name not in SHARING]
     if refused := unknown + [name for name in _PRIVATE if name in options]:
-        raise kvtier.InvalidArgumentError(f"{refused[0]} is set; KvtierConnector has no such option{_options.advice_for(refused[0])}")
+        raise kvtier.InvalidArgumentError(
+            f"{refused[0]} is set; KvtierConnector has no such option{_options.advice_for(refused[0])}"
+        )
 
 
 def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:

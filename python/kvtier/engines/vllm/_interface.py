@@ -97,7 +97,9 @@ def request_of(context: Any) -> Any:
 
 def check_requests_are_seen() -> None:
     """Sharing needs each request's adapter."""
-    if not hasattr(_take(f"{_CONNECTORS}.offloading.scheduler", "_VllmReqContext"), "_request_tokens"):
+    if not hasattr(
+        _take(f"{_CONNECTORS}.offloading.scheduler", "_VllmReqContext"), "_request_tokens"
+    ):
         raise _unrecognised("a request's context has no _request_tokens")
 
 

@@ -120,7 +120,11 @@ class ChunkManager(base.OffloadingManager):
             # After a reset vLLM offers past windows again, from blocks that others now own.
             keys = [key for key in keys if not self._groups[base.get_offload_group_idx(key)].window]
         placement = Placement(self._cache, request.keys)
-        placement.place(keys, req_context)
+        if self._flushed_stores:
+            # They may be these very chunks, which will be abandoned.
+            placement.retry += keys
+        else:
+            placement.place(keys, req_context)
         pages = placement.pages
         stored = {
             key: pages[page_key]

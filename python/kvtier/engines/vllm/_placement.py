@@ -53,7 +53,9 @@ class Placement:
 
     def _place_chain(self, keys: list[bytes], context: Any) -> None:
         parent = self._request.parent_of(keys[0], context)
-        self.retry += self._take(self._cache.reserve(self._request.page_keys(keys), parent=parent), keys)
+        self.retry += self._take(
+            self._cache.reserve(self._request.page_keys(keys), parent=parent), keys
+        )
 
     def _place_windows(self, offered: dict[int, list[bytes]]) -> None:
         """The last window of each group comes first, and only those are worth another try."""

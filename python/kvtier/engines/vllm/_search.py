@@ -72,9 +72,9 @@ class Search:
     def _find_chain(self, keys: list[bytes]) -> None:
         page_keys = self._keys.page_keys(keys)
         if self._stores and keys[0] not in self._fetches:
-            in_memory = self._stores.lookup(page_keys)
-            if in_memory < len(keys) and self._waits(keys[0], self._stores.start_fetch(page_keys)):
-                self._asked_of_stores.update(keys[in_memory:])
+            if missing := keys[self._stores.lookup(page_keys) :]:
+                self._note_fetch(keys[0], missing, self._stores.start_fetch(page_keys))
+            if self._is_waiting:
                 return
         if not self._held.keys().isdisjoint(keys):
             keys = keys[: next(i for i, key in enumerate(keys) if key in self._held)]
@@ -86,13 +86,15 @@ class Search:
         """vLLM looks from the last of `keys` backwards, for the first whole window."""
         last = keys[-1]
         if last not in self._present:
-            found = dict(zip(keys, self._cache.lookup_each(self._keys.page_keys(keys)), strict=True))
-            if self._stores and last not in self._fetches and not all(map(found.get, keys[-window:])):
-                missing = [k for k in keys[-window - _CHUNKS_TO_SEARCH_BACK :] if not found[k]]
-                if self._waits(last, self._stores.start_fetch_each(self._keys.page_keys(missing))):
-                    self._asked_of_stores.update(missing)
+            if self._stores and last not in self._fetches:
+                found = self._look_up_each(keys[-window - _CHUNKS_TO_SEARCH_BACK :])
+                if not all(found[key] for key in keys[-window:]):
+                    missing = [key for key, is_there in found.items() if not is_there]
+                    fetch = self._stores.start_fetch_each(self._keys.page_keys(missing))
+                    self._note_fetch(last, missing, fetch)
+                if self._is_waiting:
                     return
-            self._present = found | self._present
+            self._present = self._look_up_each(keys) | self._present
         if self._present[last]:
             run = [key for key in keys[-window:] if self._present[key] and key not in self._held]
             pages = self._cache.hold_each(self._keys.page_keys(run))
@@ -102,11 +104,14 @@ class Search:
                 else:
                     self._held[key] = page
 
-    def _waits(self, key: bytes, fetch: kvtier.HostFetch) -> bool:
-        """Returns whether the stores were asked. Without any, a fetch is done at once."""
+    def _look_up_each(self, keys: list[bytes]) -> dict[bytes, bool]:
+        return dict(zip(keys, self._cache.lookup_each(self._keys.page_keys(keys)), strict=True))
+
+    def _note_fetch(self, key: bytes, missing: list[bytes], fetch: kvtier.HostFetch) -> None:
+        """It may be done already, as it always is without stores."""
+        self._asked_of_stores.update(missing)
         self._fetches[key] = fetch, time.monotonic() + _LONGEST_FETCH_SECONDS
         self._is_waiting = not fetch.done
-        return self._is_waiting
 
     def _is_fetching(self) -> bool:
         now = time.monotonic()

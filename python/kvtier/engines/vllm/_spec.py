@@ -7,8 +7,8 @@ from typing import Any
 import kvtier
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._copier import BlockCopier
-from kvtier.engines.vllm._interface import base, checked
 from kvtier.engines.vllm._identity import Identity
+from kvtier.engines.vllm._interface import base, checked
 from kvtier.engines.vllm._manager import ChunkManager
 from kvtier.engines.vllm._private_cache import PrivateCache
 from kvtier.engines.vllm._reports import Metrics
@@ -49,7 +49,10 @@ class KvtierSpec(base.OffloadingSpec):
 
     def get_worker(self, kv_caches: Any) -> Any:
         def allocate(device: kvtier.DevicePool) -> kvtier.HostPool:
-            pages, ranks = self._chunks * self.blocks_per_chunk, self.config.parallel.local_world_size
+            pages, ranks = (
+                self._chunks * self.blocks_per_chunk,
+                self.config.parallel.local_world_size,
+            )
             return kvtier.HostPool(device, pages=pages, ranks_on_machine=ranks)
 
         copier = make_copier(self.config, kv_caches, allocate)
