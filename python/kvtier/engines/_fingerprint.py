@@ -24,7 +24,11 @@ def _files(path: Path) -> list[Path]:
 
 def changed_since(path: Path, time_ns: int) -> bool:
     """If so, what was loaded after that time may not be what is there now."""
-    return any(file.stat().st_ctime_ns > time_ns for file in _files(path))
+    files = _files(path)
+    # A folder that is renamed, or a link that is replaced, changes no file.
+    links = [place for place in [*files, path, *path.absolute().parents] if place.is_symlink()]
+    times = [place.stat().st_ctime_ns for place in {path, *files}]
+    return max(times + [link.lstat().st_ctime_ns for link in links]) > time_ns
 
 
 def stamp_of(path: Path) -> bytes:

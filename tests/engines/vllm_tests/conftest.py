@@ -20,10 +20,12 @@ import torch
 from host_server import HostServer
 from scripted_link import ScriptedLink
 from stand_in_engine import Engine
+from vllm.plugins import load_general_plugins
 
 import kvtier
 
 torch.set_num_threads(1)
+load_general_plugins()  # as vLLM does when it reads its flags
 REAL_TRANSFER_ENGINE = kvtier.TransferEngine
 
 
@@ -72,7 +74,7 @@ def serve():
 
 @pytest.fixture(params=["private", "server"])
 def start(request, start_engine, serve):
-    """Starts engines once with KvtierSpec's private pools, and once on a server of the same size."""
+    """Starts engines once with KvtierSpec's private pools, and once on a server of that size."""
 
     def on_server(*arguments, cpu_blocks_to_use=256, eviction_policy="learned", **options):
         if options.keys() & {"block_size", "blocks_per_chunk", "stages", "sync_load_budget_bytes"}:

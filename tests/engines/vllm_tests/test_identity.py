@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from stand_in_engine import check_reply, prompt
-from vllm.config import LoadConfig, LoRAConfig, WeightTransferConfig
+from vllm.config import LoadConfig, LoRAConfig, MultiModalConfig, WeightTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 
 import kvtier
@@ -125,6 +126,44 @@ def test_an_adapter_that_changes_under_an_engine_stays_its_own(on_server, tmp_pa
     late = on_server(config={"lora_config": LoRAConfig()})
     late.load_weights("two")
     assert late.run(prompt(1, 150), lora_request=adapter) == 0
+
+
+@pytest.mark.parametrize("served_before", [True, False])
+@pytest.mark.parametrize("way", ["link", "rename", "same id"])
+def test_an_adapter_that_is_swapped_for_an_older_one_stays_the_engines_own(
+    on_server, tmp_path, way, served_before
+):
+    current, one, two = (tmp_path / name for name in ("current", "one", "two"))
+    for path in (one, two):
+        path.mkdir()
+        (path / "adapter_model.safetensors").write_text(path.name)
+    current.symlink_to(one) if way == "link" else one.rename(current)
+    time.sleep(0.02)
+    early = on_server(config={"lora_config": LoRAConfig()})
+    early.load_weights("one")
+    if served_before or way == "same id":
+        early.run(prompt(2, 50), lora_request=LoRARequest("sql", 1, str(current)))
+    if way == "same id":
+        current = two
+    else:
+        current.rename(tmp_path / "old")
+        current.symlink_to(two) if way == "link" else two.rename(current)
+    adapter = LoRARequest("sql", 1, str(current))
+    early.run(prompt(1, 150), lora_request=adapter)
+    late = on_server(config={"lora_config": LoRAConfig()})
+    late.load_weights("two")
+    assert late.run(prompt(1, 150), lora_request=adapter) == 0
+
+
+def test_sharing_is_refused_where_images_are_not_hashed(on_server, monkeypatch):
+    def with_images(engine_class, *arguments, **options):
+        arguments[0].model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+        return build(engine_class, *arguments, **options)
+
+    build = KVConnectorFactory.create_connector.__func__
+    monkeypatch.setattr(KVConnectorFactory, "create_connector", classmethod(with_images))
+    with pytest.raises(kvtier.FailedPreconditionError, match="numbers images"):
+        on_server(cache={"enable_prefix_caching": False})
 
 
 def test_engines_that_reset_with_jobs_in_flight_part_from_all_others(link, on_server):

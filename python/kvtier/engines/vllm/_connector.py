@@ -50,15 +50,16 @@ def _take_failure_policy(options: dict[str, Any]) -> Any:
 def _check_names(options: dict[str, Any]) -> None:
     unknown = [name for name in _options.unknown(options) if name not in SHARING]
     if refused := unknown + [name for name in _PRIVATE if name in options]:
+        advice = _options.advice_for(refused[0])
         raise kvtier.InvalidArgumentError(
-            f"{refused[0]} is set; KvtierConnector has no such option{_options.advice_for(refused[0])}"
+            f"{refused[0]} is set; KvtierConnector has no such option{advice}"
         )
 
 
 def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
     offloading = build_offloading_config(config, kv_cache_config)
     options = offloading.extra_config
-    obstacle = _shared_spec.obstacle(config, offloading)
+    obstacle = _obstacle(config, offloading)
     shares = read_text(options, "server") or read_stores(options)
     if shares and obstacle:
         raise kvtier.InvalidArgumentError(f"this engine can use no server or store: {obstacle}")
@@ -67,6 +68,23 @@ def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
         if name in options and not shares:
             raise kvtier.InvalidArgumentError(f"{name} is set, but neither server nor store")
     return bool(shares or (offloading.replicated_layout and not obstacle))
+
+
+def _obstacle(config: Any, offloading: Any) -> str | None:
+    """Why the engine cannot have its pages in a server, if it cannot."""
+    parallel = config.parallel_config
+    executor = parallel.distributed_executor_backend
+    if offloading.parallel.pp_size > 1:
+        return "the blocks of pipeline stages can differ in size"
+    if parallel.nnodes_within_dp > 1 or executor == "ray":
+        return "its workers may be on several machines"
+    if executor == "external_launcher":
+        return "each of its ranks has a scheduler of its own"
+    if offloading.cache.blocks_per_chunk > 1:
+        return "block_size or blocks_per_chunk makes a chunk of several blocks"
+    if int(offloading.extra_config.get("sync_load_budget_bytes", 0)) > 0:
+        return "with sync_load_budget_bytes, vLLM would stop when the server does"
+    return None
 
 
 def _with_options(config: Any, options: dict[str, Any]) -> Any:

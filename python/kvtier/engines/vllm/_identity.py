@@ -27,6 +27,13 @@ _CACHE_FIELDS = (
     "prefix_caching_hash_algo",
     "sliding_window",
 )
+_MEDIA_FIELDS = (
+    "mm_encoder_attn_dtype",
+    "mm_encoder_fp8_scale_path",
+    "mm_processor_kwargs",
+    "video_pruning_method",
+    "video_pruning_rate",
+)
 
 
 class Identity:
@@ -50,6 +57,33 @@ class Identity:
         return True
 
 
+class _Adapters:
+    """Workers keep what they first loaded for an id, so an id that is ever in doubt stays so."""
+
+    def __init__(self, started_ns: int) -> None:
+        self._started_ns = started_ns
+        self._own = secrets.token_bytes(32)
+        # By id: the stamp of its files, and their content.
+        self._known: dict[int, tuple[bytes, bytes]] = {}
+        self._doubtful: set[int] = set()
+
+    def name(self, adapter: Any) -> bytes:
+        """Its content. If that is not known for sure, something that no other engine has."""
+        number, path = adapter.lora_int_id, Path(adapter.lora_path).expanduser()
+        try:
+            files = sorted(file for file in path.iterdir() if file.is_file())
+            stamp = _fingerprint.digest_of([(file, _fingerprint.stamp_of(file)) for file in files])
+            if number not in self._known and number not in self._doubtful:
+                content = [(file.name, _fingerprint.content_of(file)) for file in files]
+                if not _fingerprint.changed_since(path, self._started_ns):
+                    self._known[number] = stamp, _fingerprint.digest_of(content)
+        except OSError:
+            stamp = b""
+        if adapter.load_inplace or self._known.get(number, (None,))[0] != stamp:
+            self._doubtful.add(number)
+        return self._own + stamp if number in self._doubtful else self._known[number][1]
+
+
 class SharedIdentity(Identity):
     """Equal for all engines whose pages are, until a reset."""
 
@@ -58,10 +92,10 @@ class SharedIdentity(Identity):
         options = config.kv_transfer_config.kv_connector_extra_config
         self._is_stable = read_flag(options, "weights_never_change")
         self._started_ns = int(config.instance_id.partition("_")[0])
-        self._adapters: dict[str, tuple[bytes, bytes]] = {}
-        self._own = secrets.token_bytes(32)
+        self._adapters = _Adapters(self._started_ns)
         if not self._is_stable:
             _check_changes_are_seen(config)
+        _check_media_are_hashed(config)
         _warn_of_random_hashes(config)
         version = read_text(options, "model_version")
         self._namespace = _fingerprint.digest_of(self._describe(config, kv_cache_config, version))
@@ -69,24 +103,10 @@ class SharedIdentity(Identity):
     def namespace_of(self, adapter: Any) -> bytes:
         if adapter is None:
             return self._namespace
-        content = self._own if adapter.load_inplace else self._content_of(adapter.lora_path)
-        return _fingerprint.digest_of([self._namespace.hex(), content.hex()])
+        return _fingerprint.digest_of([self._namespace.hex(), self._adapters.name(adapter).hex()])
 
     def reset(self) -> bool:
         return not self._is_stable and super().reset()
-
-    def _content_of(self, name: str) -> bytes:
-        """An adapter that the workers may have in another state stays this engine's own."""
-        path = Path(name).expanduser()
-        try:
-            stamp = _fingerprint.stamp_of(path)
-            if self._adapters.get(name, (None,))[0] != stamp:
-                content = _fingerprint.content_of(path)
-                is_known = not _fingerprint.changed_since(path, self._started_ns)
-                self._adapters[name] = stamp, content if is_known else self._own + stamp
-        except OSError:
-            return self._own
-        return self._adapters[name][1]
 
     def _describe(self, config: Any, kv_cache_config: Any, version: str | None) -> dict[str, Any]:
         parallel, speculation = config.parallel_config, config.speculative_config
@@ -98,7 +118,11 @@ class SharedIdentity(Identity):
             "model": self._describe_model(config.model_config, config.load_config, version),
             "draft": draft and self._describe_model(draft, config.load_config, version),
             "speculation": speculation and [speculation.method, speculation.num_speculative_tokens],
-            "attention": config.attention_config.compile_factors(),
+            "kernels": [
+                config.attention_config.compile_factors(),
+                config.mamba_config,
+                envs.VLLM_BATCH_INVARIANT,
+            ],
             "adapters": config.lora_config and config.lora_config.compile_factors(),
             "cache": {name: getattr(config.cache_config, name) for name in _CACHE_FIELDS},
             "groups": [
@@ -122,14 +146,16 @@ class SharedIdentity(Identity):
         media = model.multimodal_config
         return {
             "factors": factors,
-            "media": media and [media.mm_processor_kwargs, media.video_pruning_rate],
+            "media": media and [getattr(media, name) for name in _MEDIA_FIELDS],
             "loading": [loading.load_format, loading.model_loader_extra_config],
             "seed": model.seed if loading.load_format == "dummy" else None,
-            "weights": version or self._name_weights(model),
+            "weights": self._name_weights(model, version),
         }
 
-    def _name_weights(self, model: Any) -> str:
+    def _name_weights(self, model: Any, version: str | None) -> str:
         path = Path(model.model_weights or model.model)
+        if version:
+            return f"{'' if path.exists() else path} version {version}"
         commit = getattr(model.revision, "resolved", None)
         if path.exists() and not _fingerprint.changed_since(path, self._started_ns):
             return _fingerprint.stamp_of(path).hex()
@@ -162,6 +188,15 @@ def _check_changes_are_seen(config: Any) -> None:
             f"with {found[0]}, weights or adapters can change without kvtier seeing it, and other "
             'engines would get wrong pages; drop "server" and "store", or, if they never do, set '
             '"weights_never_change": true in kv_connector_extra_config'
+        )
+
+
+def _check_media_are_hashed(config: Any) -> None:
+    media = config.model_config.multimodal_config
+    if media and not (media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching):
+        raise kvtier.FailedPreconditionError(
+            "with --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM numbers images "
+            "instead of hashing them, and engines would take each other's; drop one of those flags"
         )
 
 

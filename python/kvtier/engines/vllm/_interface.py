@@ -20,7 +20,8 @@ _MEMBERS = {
     "LoadStoreSpec": "",
     "Medium": "CPU STORAGE",
     "OffloadPolicy": "REQUEST_LEVEL",
-    "OffloadingConfig": "groups kv_cache_layout parallel replicated_layout worker_kv_bytes_per_block",
+    "OffloadingConfig": "cache enable_kv_cache_events groups kv_cache_layout parallel "
+    "replicated_layout worker_kv_bytes_per_block",
     "OffloadingCounterMetadata": "",
     "OffloadingEvent": "metadata_only removal_expected req_context",
     "OffloadingGaugeMetadata": "labelnames",

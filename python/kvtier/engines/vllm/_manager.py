@@ -49,7 +49,7 @@ class ChunkManager(base.OffloadingManager):
         self._spanning: set[str] = set()
 
         # What the jobs in flight have, by page key, and what those from before a reset still have.
-        self._being_loaded: Counter[bytes] = Counter()
+        self._being_loaded: dict[str, list[bytes]] = {}  # a request has one load at a time
         self._being_stored: set[bytes] = set()
         self._store_jobs: Counter[str] = Counter()
         self._flushed_loads: list[bytes] = []
@@ -106,16 +106,15 @@ class ChunkManager(base.OffloadingManager):
             if self.lookup(key, req_context) is not base.LookupResult.HIT:
                 raise RuntimeError(f"vLLM asked kvtier to load {key.hex()}, which was not a hit")
         request.keys.note_use(keys, req_context)
-        self._being_loaded.update(request.keys.page_keys(keys))
+        self._being_loaded[req_context.req_id] = request.keys.page_keys(keys)
         return HostChunks(request.search.take_holds(keys), self._cache.attachment)
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
-        page_keys = req_context.get_state(_Request).keys.page_keys(keys)
-        self._being_loaded -= Counter(page_keys)
-        self._cache.release(page_keys)
+        self._cache.release(self._being_loaded.pop(req_context.req_id))
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
         request = req_context.get_state(_Request)
+        request.search.stop_fetches()
         if req_context.req_id in self._spanning:
             # After a reset vLLM offers past windows again, from blocks that others now own.
             keys = [key for key in keys if not self._groups[base.get_offload_group_idx(key)].window]
@@ -164,7 +163,7 @@ class ChunkManager(base.OffloadingManager):
     def reset_cache(self) -> None:
         self.on_schedule_end(None)
         # vLLM never completes the jobs in flight, whose copies may still be running.
-        self._flushed_loads += self._being_loaded.elements()
+        self._flushed_loads += (key for job in self._being_loaded.values() for key in job)
         self._flushed_stores += self._being_stored
         self._being_loaded.clear()
         self._being_stored.clear()

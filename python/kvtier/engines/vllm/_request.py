@@ -96,7 +96,8 @@ class RequestKeys:
     def by_group(self) -> list[kvtier.GroupKeys]:
         """For the eviction policy. Windows that it has not used count too, as others' hits may."""
         tokens = max((end for keys in self._used.values() for end in keys), default=0)
-        whole, tails = [], []
+        whole: list[kvtier.GroupKeys] = []
+        tails: list[kvtier.GroupKeys] = []
         for number, group in self.groups.items():
             suffix = base.make_offload_key(b"", number)
             hashes = self._chunk_hashes(group)[: tokens // group.tokens]

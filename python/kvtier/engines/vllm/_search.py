@@ -22,8 +22,9 @@ class Search:
         self._cache = cache
         self._keys = keys
         self._stores = cache if may_fetch and isinstance(cache, kvtier.HostCache) else None
-        # By the key that each was started for, with the time at which it is given up.
-        self._fetches: dict[bytes, tuple[kvtier.HostFetch, float]] = {}
+        # By the key that each was started for.
+        self._fetches: dict[bytes, kvtier.HostFetch] = {}
+        self._deadline = 0.0
         self._asked_of_stores: set[bytes] = set()
         # What this step has found.
         self._held: dict[bytes, int] = {}
@@ -61,11 +62,13 @@ class Search:
             self._cache.release(self._keys.page_keys(self._held))
         self._held.clear()
         self._present.clear()
+        if not self._is_waiting:
+            self._asked_of_stores.clear()
         self._is_waiting = False
 
     def stop_fetches(self) -> None:
         """A request that is preempted may ask the stores again."""
-        for fetch, _ in self._fetches.values():
+        for fetch in self._fetches.values():
             fetch.close()
         self._fetches.clear()
 
@@ -110,10 +113,12 @@ class Search:
     def _note_fetch(self, key: bytes, missing: list[bytes], fetch: kvtier.HostFetch) -> None:
         """It may be done already, as it always is without stores."""
         self._asked_of_stores.update(missing)
-        self._fetches[key] = fetch, time.monotonic() + _LONGEST_FETCH_SECONDS
-        self._is_waiting = not fetch.done
+        if not self._fetches:
+            self._deadline = time.monotonic() + _LONGEST_FETCH_SECONDS
+        self._fetches[key] = fetch
+        self._is_fetching()
 
     def _is_fetching(self) -> bool:
-        now = time.monotonic()
-        self._is_waiting = any(now < end and not f.done for f, end in self._fetches.values())
+        is_patient = time.monotonic() < self._deadline
+        self._is_waiting = is_patient and not all(fetch.done for fetch in self._fetches.values())
         return self._is_waiting

@@ -8,7 +8,8 @@ from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._identity import Identity, SharedIdentity
 from kvtier.engines.vllm._interface import base, checked
 from kvtier.engines.vllm._manager import ChunkManager, HostChunks
-from kvtier.engines.vllm._spec import KvtierSpec, Worker, make_copier
+from kvtier.engines.vllm._spec import KvtierSpec
+from kvtier.engines.vllm._worker import Worker, make_copier
 
 # The key of an Engine in the extra_config that the connector gives to the spec.
 ENGINE = "kvtier_engine"
@@ -20,23 +21,6 @@ class Engine(NamedTuple):
 
     config: Any
     kv_cache_config: Any
-
-
-def obstacle(config: Any, offloading: Any) -> str | None:
-    """Why the engine cannot have its pages in a server, if it cannot."""
-    parallel = config.parallel_config
-    executor = parallel.distributed_executor_backend
-    if offloading.parallel.pp_size > 1:
-        return "the blocks of pipeline stages can differ in size"
-    if parallel.nnodes_within_dp > 1 or executor == "ray":
-        return "its workers may be on several machines"
-    if executor == "external_launcher":
-        return "each of its ranks has a scheduler of its own"
-    if offloading.cache.blocks_per_chunk > 1:
-        return "block_size or blocks_per_chunk makes a chunk of several blocks"
-    if int(offloading.extra_config.get("sync_load_budget_bytes", 0)) > 0:
-        return "with sync_load_budget_bytes, vLLM would stop when the server does"
-    return None
 
 
 @checked
