@@ -46,8 +46,9 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def start_engine(model_folder):
-    """Starts engines, and stops them after the test."""
+def start_engine(model_folder, monkeypatch):
+    """Starts engines, whose gauges follow every step, and stops them after the test."""
+    monkeypatch.setattr("kvtier.engines.vllm._reports._SECONDS_BETWEEN_SAMPLES", 0)
     engines = []
 
     def start(*arguments, folder=model_folder, **options):

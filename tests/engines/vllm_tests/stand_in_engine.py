@@ -219,9 +219,12 @@ class Engine:
     def chunks(self, state):
         return self.metrics["vllm:kv_offload_kvtier_chunks", state]
 
+    def read_metrics(self):
+        self._record(self.core.scheduler.connector.get_kv_connector_stats().data)
+
     def check_nothing_leaked(self):
         self.drain()
-        self._record(self.core.scheduler.connector.get_kv_connector_stats().data)
+        self.read_metrics()
         assert self.chunks("held") == 0
         assert self.chunks("free") + self.chunks("cached") > 0  # the gauges were reported
         assert self.core.scheduler.kv_cache_manager.usage == 0

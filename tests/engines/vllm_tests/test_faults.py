@@ -99,7 +99,7 @@ def test_a_load_that_outlives_a_reset_reads_its_own_chunks(link, warm):
     warm.step()
     assert link.in_flight("load") == 2
     warm.core.reset_prefix_cache(reset_connector=True)
-    warm.step()
+    warm.read_metrics()
     assert warm.chunks("held") >= 9
     warm.check_nothing_leaked()
     check_reply(loading)

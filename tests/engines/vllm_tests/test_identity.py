@@ -156,9 +156,9 @@ def test_an_adapter_that_is_swapped_for_an_older_one_stays_the_engines_own(
 
 
 def test_sharing_is_refused_where_images_are_not_hashed(on_server, monkeypatch):
-    def with_images(engine_class, *arguments, **options):
-        arguments[0].model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
-        return build(engine_class, *arguments, **options)
+    def with_images(factory, config, *arguments, **options):
+        config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+        return build(factory, config, *arguments, **options)
 
     build = KVConnectorFactory.create_connector.__func__
     monkeypatch.setattr(KVConnectorFactory, "create_connector", classmethod(with_images))

@@ -189,7 +189,7 @@ class ChunkManager(base.OffloadingManager):
         return self._feed.take()
 
     def get_stats(self) -> Any:
-        return self._metrics.take()
+        return self._metrics.take(is_idle=not self._requests)
 
     def shutdown(self) -> None:
         for request in self._requests.values():

@@ -35,6 +35,7 @@ class Placement:
         elif windows:
             with self._holding(latest):
                 self._place_windows(windows)
+        self._request.unnote_use(self.retry, context)
 
     def _resumption(self) -> list[bytes]:
         """What keeps a hit at the request's latest chunk: each chain's end, and each window."""

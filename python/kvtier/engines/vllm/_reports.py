@@ -1,5 +1,7 @@
 """What vLLM passes on about the host tier: events for a router, and metrics."""
 
+import math
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +10,8 @@ from kvtier.engines.vllm._private_cache import Cache
 
 _CHUNKS = "vllm:kv_offload_kvtier_chunks"
 _EVICTIONS = "vllm:kv_offload_kvtier_evictions"
+# vLLM asks in every step, and each answer from a server is a round trip.
+_SECONDS_BETWEEN_SAMPLES = 0.25
 
 
 class EventFeed:
@@ -58,6 +62,7 @@ class Metrics:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._evictions = cache.stats().evictions
+        self._next_sample = -math.inf
 
     @staticmethod
     def definitions() -> dict[str, Any]:
@@ -69,7 +74,12 @@ class Metrics:
             _EVICTIONS: base.OffloadingCounterMetadata("Host chunks evicted to make room."),
         }
 
-    def take(self) -> Any:
+    def take(self, *, is_idle: bool) -> Any:
+        """None if it is too soon. An idle engine may not ask again, so it always gets them."""
+        now = time.monotonic()
+        if now < self._next_sample and not is_idle:
+            return None
+        self._next_sample = now + _SECONDS_BETWEEN_SAMPLES
         pool, stats = self._cache.stats(), ConnectorStats()
         held = pool.pages - pool.free_pages - pool.evictable_pages
         stats.set_gauge(_CHUNKS, pool.free_pages, labelvalues=("free",))

@@ -48,7 +48,7 @@ class RequestKeys:
         self._namespace = namespace
         self._stems: dict[bytes, bytes] = {}
         self._page_keys: dict[bytes, bytes] = {}
-        # By group: the keys that it has loaded or offered, by their last token.
+        # By group: the keys that it has loaded, or offered with success, by their last token.
         self._used: defaultdict[int, dict[int, bytes]] = defaultdict(dict)
 
     def move_to(self, namespace: bytes) -> None:
@@ -80,6 +80,10 @@ class RequestKeys:
         for number, own in by_group.items():
             self._used[number].update(zip(map(context.get_offload_key_position, own), own))  # noqa: B905
         return by_group
+
+    def unnote_use(self, keys: Iterable[bytes], context: Any) -> None:
+        for key in keys:
+            del self._used[base.get_offload_group_idx(key)][context.get_offload_key_position(key)]
 
     def used(self, number: int, last: int = 0) -> list[bytes]:
         """Page keys in token order: all, or the `last` so many."""

@@ -26,6 +26,7 @@ class Search:
         self._fetches: dict[bytes, kvtier.HostFetch] = {}
         self._deadline = 0.0
         self._asked_of_stores: set[bytes] = set()
+        self._loaded_from_stores: set[bytes] = set()
         # What this step has found.
         self._held: dict[bytes, int] = {}
         self._present: dict[bytes, bool] = {}
@@ -49,11 +50,12 @@ class Search:
         return None if self._is_waiting else key in self._held
 
     def came_from_a_store(self, key: bytes) -> bool:
-        return key in self._asked_of_stores
+        return key in self._loaded_from_stores
 
     def take_holds(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of hits, whose holds are the caller's from now on."""
         self.stop_fetches()
+        self._loaded_from_stores = self._asked_of_stores.copy()
         return [self._held.pop(key) for key in keys]
 
     def end_step(self) -> None:
