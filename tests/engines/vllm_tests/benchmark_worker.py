@@ -4,6 +4,7 @@ import ctypes
 import time
 import zlib
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -159,7 +160,10 @@ class BenchmarkWorker(Worker):
         return checksum % 1000
 
     def execute_model(self, step):
+        step = replace(step, num_scheduled_tokens=dict(step.num_scheduled_tokens))
         self.checksums = []
+        for name, drafts in step.scheduled_spec_decode_tokens.items():  # all are rejected
+            step.num_scheduled_tokens[name] -= len(drafts)
         if idle := super().execute_model(step):
             return idle
         checksums = np.array(self.checksums)[:, None]

@@ -1,0 +1,54 @@
+"""The commands of benchmarks/engines, with real servers around benchmark_worker.py."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+FOLDER = HERE.parents[2] / "benchmarks/engines"
+WORKER = "--worker-cls=benchmark_worker.BenchmarkWorker"
+
+
+def run(script, out, *flags):
+    path = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, FOLDER / script, "--out", out, "--deadline=1200", "--no-compile"]
+    done = subprocess.run([*command, *flags, "--", WORKER], env=os.environ | {"PYTHONPATH": path})
+    lines = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+    assert [line for line in lines if "error" in line] == []
+    assert done.returncode == 0
+    return lines
+
+
+def test_the_benchmark_compares_both_tiers_on_a_trace(tmp_path):
+    # Four conversations of some 400 pages overflow the GPU, and fit on the host.
+    trace = tmp_path / "trace.jsonl"
+    turns = [range(1000 * (i % 4), 1000 * (i % 4) + 400 + i) for i in range(20)]
+    trace.write_text("".join(json.dumps({"hash_ids": list(ids)}) + "\n" for ids in turns))
+    agents, *copies = run(
+        *("vllm_bench.py", tmp_path / "out", "--model=tiny", "--profile", "--policies=arc"),
+        *("--trace", trace, "--requests=20", "--cases", "agents", "copies"),
+    )
+
+    assert (agents["case"], agents["against"], agents["interleaved"]) == (
+        "vllm/agents",
+        "arc",
+        True,
+    )
+    reused = sum(len(ids) for ids in turns[:-4]) / sum(len(ids) for ids in turns)
+    for side in agents["sides"].values():
+        assert 0 < side["host_hit_ratio"] <= side["hit_ratio"] == round(reused, 4)
+        (profile,) = side["profile"]
+        assert 0 < profile["scheduler_share"] < 1 and 0 < profile["worker_share"] < 1
+    assert len(copies) == 4
+    for side in copies[0]["sides"].values():
+        # Five prompts of 4,096 tokens of 4 KiB.
+        assert side["idle"]["load"]["gb"] == side["idle"]["store"]["gb"] == 0.084
+
+
+def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
+    lines = run("vllm_check.py", tmp_path, "--variants", "window")
+    names = [line["check"].removeprefix("vllm/window/") for line in lines]
+    assert names == ["start", "host", "disk", "replica", "preemption", "spoilt"]
+    assert "after a device hit" in lines[-1]["noticed"]

@@ -1,0 +1,104 @@
+"""The parts of benchmarks/engines that need no engine."""
+
+import sys
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks/engines"))
+
+import workloads
+from comparison import Case, Line, Side, compare, plan_heats, take_turns
+from interfaces import Answer
+from load import Request, play, read_trace
+
+
+class ForgetfulEngine:
+    """Has no host tier."""
+
+    def __init__(self):
+        self.lock, self.running, self.most, self.seen = threading.Lock(), [], 0, []
+
+    def complete(self, prompt, tokens=1, *, salt=None):
+        with self.lock:
+            assert prompt[0] not in self.running
+            self.running.append(prompt[0])
+            self.most = max(self.most, len(self.running))
+            self.seen.append(prompt)
+        time.sleep(0.01)
+        with self.lock:
+            self.running.remove(prompt[0])
+        return Answer(ttft_ms=1)
+
+    complete_exactly = complete
+
+    def forget_device_cache(self):
+        pass
+
+    def counters(self):
+        return Counter()
+
+
+def test_a_conversation_is_played_in_order_and_holds_up_no_other():
+    engine = ForgetfulEngine()
+    requests = [Request(c, [c, turn]) for c in range(6) for turn in range(5)]
+    assert len(play([(engine, r) for r in requests], 1, in_flight=4, salt="")) == 30
+    assert 1 < engine.most <= 4
+    assert sorted(engine.seen, key=lambda prompt: prompt[0]) == [r.prompt for r in requests]
+    assert sorted(engine.seen[:4]) != [[0, turn] for turn in range(4)]
+
+
+def test_equal_ids_give_equal_pages(tmp_path):
+    path = tmp_path / "trace"
+    path.write_text('{"hash_ids": [7, 8]}\n{"hash_ids": [3]}\n{"hash_ids": [7, 9]}\n{}\n')
+    first, other, second = read_trace(path, 3)
+    assert [r.conversation for r in (first, other, second)] == [0, 1, 0]
+    assert first.prompt[:16] == second.prompt[:16] and first.prompt[16:] != second.prompt[16:]
+    with pytest.raises(ValueError, match="line 4"):
+        read_trace(path, 4)
+
+
+def test_a_workload_without_its_hits_gives_no_figure():
+    deployment = SimpleNamespace(engines=[ForgetfulEngine()], token_bytes=1)
+    deployment.kill_engines = deployment.launch = deployment.wait_until_warm = lambda: None
+    sides = {
+        "kvtier": workloads.host_hits(deployment, 64),
+        "restart": workloads.restart(deployment, 64, "host"),
+        "agents": workloads.agents(deployment, [Request(0, [1])], salt=""),
+        "none": workloads.restart(deployment, 64, None),
+    }
+    results = dict(take_turns(sides))
+    assert "0 were host hits" in results["restart"]["error"]
+    assert results["agents"] == {"error": "no request had a host hit"}
+    assert results["none"]["value"] == 1
+    assert compare(Line("ttft", "ms", ["none"]), results) == {
+        "case": "ttft",
+        "error": "kvtier: of 576 tokens, 0 were host hits and 0 were loaded",
+    }
+
+
+def test_the_baseline_is_the_best_policy():
+    results = {"kvtier": {"value": 6}, "lru": {"value": 4}, "arc": {"value": 3}}
+    line = compare(Line("agents", "requests/s", ["lru", "arc"]), results)
+    assert (line["baseline"], line["against"], line["ratio"]) == (4, "lru", 1.5)
+
+
+def test_cases_share_engines_and_are_split_only_if_they_must_be():
+    @dataclass(frozen=True)
+    class Setup:
+        name: str
+        replicas: int
+
+    def case(name, sides, replicas=1):
+        return Case(name, {side: Side(Setup(side, replicas), None) for side in sides}, [])
+
+    cases = [case("a", "kv"), case("b", "kn"), case("c", "svd"), case("d", "xyz", replicas=2)]
+    heats = [{c.name: "".join(sides) for c, sides in h.items()} for h in plan_heats(cases, 4)]
+    assert heats == [{"a": "kv", "b": "kn"}, {"c": "svd"}, {"d": "xy"}, {"d": "z"}]
+    with pytest.raises(ValueError, match="d needs more"):
+        plan_heats(cases, 1)
