@@ -23,8 +23,8 @@ _TRACE_CASES = ("agents", "copies", "replicas", "replicas/sticky")
 CASES = (*_TTFT_CASES, "misses", "restart", *_TRACE_CASES)
 _POLICIES = ("lru", "arc")
 _REQUESTS = 1500
-# Of the trace, for the copies' rates and for a profile.
-_SAMPLE_REQUESTS = 250
+_COPIES_REQUESTS = 250
+_PROFILE_REQUESTS = 150
 
 
 def make_case(
@@ -39,7 +39,6 @@ def make_case(
     single = partial(setup, device_pages=1000, host_pages=2000)
     pair = partial(setup, device_pages=1000, host_pages=3000, replicas=2)
     policies, title = args.policies or _POLICIES, f"vllm/{name}"
-    sample_trace = trace[:_SAMPLE_REQUESTS]
 
     def side(where: VllmSetup, workload: Workload, sample: Workload) -> Side[VllmDeployment]:
         if args.profile:
@@ -70,7 +69,7 @@ def make_case(
         return Case(title, sides, lines)
 
     if name == "copies":
-        timed = partial(copies, trace=sample_trace)
+        timed = partial(copies, trace=trace[:_COPIES_REQUESTS])
         sides = {
             "kvtier": Side(single("kvtier"), timed),
             "vllm": Side(single(policies[0]), timed),
@@ -81,7 +80,7 @@ def make_case(
 
     sticky = name == "replicas/sticky"
     agents = partial(workloads.agents, trace=trace, sticky=sticky, salt=name)
-    sample = partial(agents, trace=sample_trace, salt="profile")
+    sample = partial(agents, trace=trace[:_PROFILE_REQUESTS], salt="profile")
     if name == "agents":
         sides = {tier: side(single(tier), agents, sample) for tier in ("kvtier", *policies)}
     else:

@@ -1,9 +1,10 @@
 """Workloads that look inside vLLM. The instruments cost time, so no timed case has them on."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import workloads
-from harness import Failure, Figures
+from harness import Failure, Figures, describe
 from load import Request, make_prompt
 from vllm_deployment import VllmDeployment
 from workloads import Rounds
@@ -21,7 +22,7 @@ def copies(deployment: VllmDeployment, trace: Sequence[Request]) -> Rounds:
     try:
         yield from workloads.agents(deployment, trace, salt="copies")
     finally:
-        busy = engine.probe("stop_copy_clock")
+        busy = engine.probe("stop_instrument")
 
     deployment.clear()
     engine.probe("start_copy_clock")
@@ -31,11 +32,12 @@ def copies(deployment: VllmDeployment, trace: Sequence[Request]) -> Rounds:
             # The prompt takes one step and its reply none, so nothing runs beside the copies.
             prompt = make_prompt(f"idle {number}", _IDLE_TOKENS)
             engine.complete(prompt)
+            time.sleep(0.1)
             engine.forget_device_cache()
             engine.complete(prompt)
         engine.counters()
     finally:
-        idle = engine.probe("stop_copy_clock")
+        idle = engine.probe("stop_instrument")
 
     figures: Figures = {"busy": busy, "idle": idle}
     for state, directions in (("busy", busy), ("idle", idle)):
@@ -47,23 +49,33 @@ def copies(deployment: VllmDeployment, trace: Sequence[Request]) -> Rounds:
 
 
 def then_profiled(workload: Workload, sample: Workload, name: str) -> Workload:
-    """After `workload`, plays `sample` under cProfile, and adds each engine's `profile`."""
+    """After `workload`, plays `sample` once for the connector's share, and once under cProfile."""
 
     def both(deployment: VllmDeployment) -> Rounds:
         figures = yield from workload(deployment)
         yield
-        deployment.clear()
-        for engine in deployment.engines:
-            engine.probe("start_engine_profile")
         try:
-            for _ in sample(deployment):
-                pass
-        except Failure as error:  # the timed figures stand
-            figures["profile_error"] = str(error)
-        figures["profile"] = [
-            engine.probe("stop_engine_profile", str(deployment.run.out / f"{name}.{engine.name}"))
-            for engine in deployment.engines
-        ]
+            figures["profile"] = _play_under(deployment, sample, "start_connector_clock")
+            _play_under(deployment, sample, "start_function_profile", name)
+        except Exception as error:  # the timed figures stand
+            deployment.run.report({"profile": name, "error": describe(error)})
         return figures
 
     return both
+
+
+def _play_under(
+    deployment: VllmDeployment, sample: Workload, start: str, file: str | None = None
+) -> list[Figures]:
+    deployment.clear()
+    for engine in deployment.engines:
+        engine.probe(start)
+    readings = []
+    try:
+        for _ in sample(deployment):
+            pass
+    finally:
+        for engine in deployment.engines:
+            stem = [str(deployment.run.out / f"{file}.{engine.name}")] if file else []
+            readings.append(engine.probe("stop_instrument", *stem))
+    return readings

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 import vllm_weights
 from harness import Figures
 from vllm_copy_clock import CopyClock
-from vllm_profile import EngineProfile
+from vllm_profile import ConnectorClock, FunctionProfile
 
 # vLLM imports this module before it loads the model.
 vllm_weights.replace_dummy_loader()
@@ -60,13 +60,13 @@ class Probe:
         return self.probe_pages
 
     def start_copy_clock(self: Any) -> None:
-        self.probe_clock = CopyClock(_offloading_worker())
+        self.probe_instrument = CopyClock(_offloading_worker())
 
-    def stop_copy_clock(self: Any) -> Any:
-        return self.probe_clock.stop()
+    def start_connector_clock(self: Any) -> None:
+        self.probe_instrument = ConnectorClock()
 
-    def start_engine_profile(self: Any) -> None:
-        self.probe_profile = EngineProfile()
+    def start_function_profile(self: Any) -> None:
+        self.probe_instrument = FunctionProfile()
 
-    def stop_engine_profile(self: Any, stem: str) -> Any:
-        return self.probe_profile.stop(stem)
+    def stop_instrument(self: Any, *args: str) -> Any:
+        return self.probe_instrument.stop(*args)

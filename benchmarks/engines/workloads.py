@@ -20,7 +20,7 @@ _TRACE_ROUNDS = 5
 _CHECKED_TOKENS = 8
 
 
-def host_hits(deployment: Deployment, tokens: int, rounds: int = 9) -> Rounds:
+def host_hits(deployment: Deployment, tokens: int, rounds: int = 15) -> Rounds:
     (engine,) = deployment.engines
     prompt = make_prompt(f"host hit of {tokens}", tokens)
     miss = engine.complete(prompt)

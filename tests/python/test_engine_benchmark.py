@@ -78,7 +78,7 @@ def test_a_workload_without_its_hits_gives_no_figure():
     assert results["none"]["value"] == 1
     assert compare(Line("ttft", "ms", ["none"]), results) == {
         "case": "ttft",
-        "error": "kvtier: of 576 tokens, 0 were host hits and 0 were loaded",
+        "error": "kvtier: of 960 tokens, 0 were host hits and 0 were loaded",
     }
 
 

@@ -77,7 +77,7 @@ def stand_in_for_cuda():
         create=True,
     ).start()
     gpu_worker._select_swap_blocks_fn = lambda *_: copy_blocks
-    CPUOffloadingSpec.get_worker = CPUOffloadingSpec.create_worker
+    CPUOffloadingSpec.get_worker = lambda spec, caches: spec.create_worker(caches)
     kvtier.Transfer.wait = lambda transfer, stream: transfer.synchronize()
 
 
@@ -158,6 +158,11 @@ class BenchmarkWorker(Worker):
                 words[place(written)] = own[written]
         self.checksums.append(checksum)
         return checksum % 1000
+
+    def _follow(self, step):
+        """The scheduler counts drafts as computed until it hears that they were rejected."""
+        begins = super()._follow(step)
+        return {name: min(begin, len(self.requests[name][0]) - 1) for name, begin in begins.items()}
 
     def execute_model(self, step):
         step = replace(step, num_scheduled_tokens=dict(step.num_scheduled_tokens))

@@ -48,7 +48,7 @@ def test_the_benchmark_compares_both_tiers_on_a_trace(tmp_path):
 
 
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
-    lines = run("vllm_check.py", tmp_path, "--variants", "window")
-    names = [line["check"].removeprefix("vllm/window/") for line in lines]
+    lines = run("vllm_check.py", tmp_path, "--variants", "gqa")
+    names = [line["check"].removeprefix("vllm/gqa/") for line in lines]
     assert names == ["start", "host", "disk", "replica", "preemption", "spoilt"]
     assert "after a device hit" in lines[-1]["noticed"]
