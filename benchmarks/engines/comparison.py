@@ -31,12 +31,12 @@ class Side(Generic[D]):
 
 @dataclass(frozen=True)
 class Line:
-    """The side "kvtier" against the highest of `baselines`, by the figure of that name."""
+    """The side "kvtier" against the highest of `baselines`, in their figures or `part` of them."""
 
     name: str
     unit: str
     baselines: Sequence[str]
-    figure: str = "value"
+    part: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +109,10 @@ def compare(line: Line, results: Mapping[str, Figures]) -> Figures:
     sides = {label: results[label] for label in ("kvtier", *line.baselines)}
     if errors := [f"{label}: {side['error']}" for label, side in sides.items() if "error" in side]:
         return {"case": line.name, "error": "; ".join(errors)}
-    value = sides["kvtier"][line.figure]
-    labels = {sides[label][line.figure]: label for label in line.baselines}
+    if line.part:
+        sides = {label: side[line.part] for label, side in sides.items()}
+    value = sides["kvtier"]["value"]
+    labels = {sides[label]["value"]: label for label in line.baselines}
     baseline = max(labels)
     return {
         "case": line.name,

@@ -39,10 +39,11 @@ def make_case(
     single = partial(setup, device_pages=1000, host_pages=2000)
     pair = partial(setup, device_pages=1000, host_pages=3000, replicas=2)
     policies, title = args.policies or _POLICIES, f"vllm/{name}"
+    slug = name.replace("/", "-")
 
     def side(where: VllmSetup, workload: Workload, sample: Workload) -> Side[VllmDeployment]:
         if args.profile:
-            workload = then_profiled(workload, sample, name.replace("/", "-"))
+            workload = then_profiled(workload, sample, slug)
         return Side(where, workload)
 
     if name in _TTFT_CASES:
@@ -74,17 +75,17 @@ def make_case(
             "kvtier": Side(single("kvtier"), timed),
             "vllm": Side(single(policies[0]), timed),
         }
-        figures = [f"{way}/{state}" for way in ("load", "store") for state in ("busy", "idle")]
-        lines = [Line(f"{title}/{f}", "GB/s", ["vllm"], figure=f) for f in figures]
+        parts = [f"{way}/{state}" for way in ("load", "store") for state in ("busy", "idle")]
+        lines = [Line(f"{title}/{part}", "GB/s", ["vllm"], part) for part in parts]
         return Case(title, sides, lines)
 
     sticky = name == "replicas/sticky"
-    agents = partial(workloads.agents, trace=trace, sticky=sticky, salt=name)
+    agents = partial(workloads.agents, trace=trace, sticky=sticky, salt=slug)
     sample = partial(agents, trace=trace[:_PROFILE_REQUESTS], salt="profile")
     if name == "agents":
         sides = {tier: side(single(tier), agents, sample) for tier in ("kvtier", *policies)}
     else:
-        shared = partial(workloads.shared_agents, trace=trace, sticky=sticky, salt=name)
+        shared = partial(workloads.shared_agents, trace=trace, sticky=sticky, salt=slug)
         sides = {"kvtier": side(pair("server"), shared, sample)}
         sides |= {policy: side(pair(policy), agents, sample) for policy in policies}
     return Case(title, sides, [Line(title, "requests/s", policies)])

@@ -39,12 +39,12 @@ def copies(deployment: VllmDeployment, trace: Sequence[Request]) -> Rounds:
     finally:
         idle = engine.probe("stop_instrument")
 
-    figures: Figures = {"busy": busy, "idle": idle}
+    figures = {}
     for state, directions in (("busy", busy), ("idle", idle)):
         for direction, copied in directions.items():
             if not copied:
                 raise Failure(f"there was no {direction} while the model was {state}")
-            figures[f"{direction}/{state}"] = copied["gb_per_s"]
+            figures[f"{direction}/{state}"] = {"value": copied["gb_per_s"], **copied}
     return figures
 
 

@@ -42,9 +42,9 @@ def test_the_benchmark_compares_both_tiers_on_a_trace(tmp_path):
         (profile,) = side["profile"]
         assert 0 < profile["scheduler_share"] < 1 and 0 < profile["worker_share"] < 1
     assert len(copies) == 4
-    for side in copies[0]["sides"].values():
-        # Five prompts of 4,096 tokens of 4 KiB.
-        assert side["idle"]["load"]["gb"] == side["idle"]["store"]["gb"] == 0.084
+    # Five prompts of 4,096 tokens of 4 KiB, in each direction and for each tier.
+    idle = [line for line in copies if line["case"].endswith("/idle")]
+    assert [side["gb"] for line in idle for side in line["sides"].values()] == [0.084] * 4
 
 
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
