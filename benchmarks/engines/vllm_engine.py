@@ -135,7 +135,7 @@ class VllmEngine:
 
         def are_steady() -> bool:
             # vLLM starts a store, and counts its end, in a later step than the request's last.
-            self.complete(make_prompt("too short for a page", 0), 2)
+            self.complete(make_prompt("too short for a page", 0))
             readings.append(self._read_counters())
             return readings[-2:-1] == readings[-1:] and not readings[-1]["disk_writes_in_flight"]
 
