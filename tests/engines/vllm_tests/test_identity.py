@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import time
+from hashlib import md5
 from pathlib import Path
 
 import pytest
 from stand_in_engine import check_reply, prompt
-from vllm.config import LoadConfig, LoRAConfig, WeightTransferConfig
+from vllm.config import LoadConfig, LoRAConfig, MultiModalConfig, WeightTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 
 import kvtier
@@ -25,7 +27,7 @@ def on_server(start_engine, serve):
 @pytest.fixture
 def folder(model_folder, tmp_path):
     copy = Path(shutil.copytree(model_folder, tmp_path / "model"))
-    (copy / "model.safetensors").write_bytes(b"first weights")
+    (copy / "pytorch_model.bin").write_bytes(b"first weights")
     return copy
 
 
@@ -66,14 +68,14 @@ def test_settings_that_change_no_byte_do_not_part_engines(on_server):
         gpu_blocks=40,
         async_scheduling=True,
         offload_prompt_only=False,
-        model_config={"max_model_len": 200, "seed": 7, "served_model_name": "b"},
+        model_config={"seed": 7, "served_model_name": "b"},
     )
     assert other.run(prompt(1, 150)) == 144
 
 
 def test_weights_that_are_replaced_in_place_share_nothing(on_server, folder):
     on_server(folder=folder).run(prompt(1, 150))
-    weights = folder / "model.safetensors"
+    weights = folder / "pytorch_model.bin"
     before = weights.stat()
     time.sleep(0.02)
     weights.write_bytes(b"other weights")
@@ -90,7 +92,7 @@ def test_copies_of_a_folder_share_under_one_model_version(on_server, folder, tmp
 def test_weights_that_change_during_the_start_are_refused(on_server, folder, monkeypatch):
     def replace_weights(*arguments):
         time.sleep(0.02)
-        (folder / "model.safetensors").write_bytes(b"other weights")
+        (folder / "pytorch_model.bin").write_bytes(b"other weights")
         return 1 << 30
 
     monkeypatch.setattr("stand_in_worker.Worker.determine_available_memory", replace_weights)
@@ -124,6 +126,44 @@ def test_an_adapter_that_changes_under_an_engine_stays_its_own(on_server, tmp_pa
     late = on_server(config={"lora_config": LoRAConfig()})
     late.load_weights("two")
     assert late.run(prompt(1, 150), lora_request=adapter) == 0
+
+
+@pytest.mark.parametrize("served_before", [True, False])
+@pytest.mark.parametrize("way", ["link", "rename", "same id"])
+def test_an_adapter_that_is_swapped_for_an_older_one_stays_the_engines_own(
+    on_server, tmp_path, way, served_before
+):
+    current, one, two = (tmp_path / name for name in ("current", "one", "two"))
+    for path in (one, two):
+        path.mkdir()
+        (path / "adapter_model.safetensors").write_text(path.name)
+    current.symlink_to(one) if way == "link" else one.rename(current)
+    time.sleep(0.02)
+    early = on_server(config={"lora_config": LoRAConfig()})
+    early.load_weights("one")
+    if served_before or way == "same id":
+        early.run(prompt(2, 50), lora_request=LoRARequest("sql", 1, str(current)))
+    if way == "same id":
+        current = two
+    else:
+        current.rename(tmp_path / "old")
+        current.symlink_to(two) if way == "link" else two.rename(current)
+    adapter = LoRARequest("sql", 1, str(current))
+    early.run(prompt(1, 150), lora_request=adapter)
+    late = on_server(config={"lora_config": LoRAConfig()})
+    late.load_weights("two")
+    assert late.run(prompt(1, 150), lora_request=adapter) == 0
+
+
+def test_sharing_is_refused_where_images_are_not_hashed(on_server, monkeypatch):
+    def with_images(engine_class, *arguments, **options):
+        arguments[0].model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+        return build(engine_class, *arguments, **options)
+
+    build = KVConnectorFactory.create_connector.__func__
+    monkeypatch.setattr(KVConnectorFactory, "create_connector", classmethod(with_images))
+    with pytest.raises(kvtier.FailedPreconditionError, match="numbers images"):
+        on_server(cache={"enable_prefix_caching": False})
 
 
 def test_engines_that_reset_with_jobs_in_flight_part_from_all_others(link, on_server):
@@ -170,7 +210,10 @@ def test_weights_that_never_change_share_across_resets_and_sleep(link, on_server
         ("VLLM_SERVER_DEV_MODE", {}),
         ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", {"config": {"lora_config": LoRAConfig()}}),
         ("--worker-extension-cls", {"parallel": {"worker_extension_cls": "a.B"}}),
-        ("--weight-transfer-config", {"config": {"weight_transfer_config": WeightTransferConfig()}}),
+        (
+            "--weight-transfer-config",
+            {"config": {"weight_transfer_config": WeightTransferConfig()}},
+        ),
     ],
 )
 def test_sharing_is_refused_where_weights_can_change_unseen(on_server, monkeypatch, way, options):
@@ -185,5 +228,6 @@ def test_block_hashes_that_differ_between_processes_are_reported(on_server, monk
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     on_server()
     assert "PYTHONHASHSEED" not in caplog.text
+    monkeypatch.setattr("vllm.utils.hashing._xxhash_digest", lambda data: md5(data).digest())
     on_server(cache={"prefix_caching_hash_algo": "xxhash"})
     assert "give all engines the same PYTHONHASHSEED" in caplog.text

@@ -20,7 +20,8 @@ _MEMBERS = {
     "LoadStoreSpec": "",
     "Medium": "CPU STORAGE",
     "OffloadPolicy": "REQUEST_LEVEL",
-    "OffloadingConfig": "groups kv_cache_layout parallel replicated_layout worker_kv_bytes_per_block",
+    "OffloadingConfig": "cache enable_kv_cache_events groups kv_cache_layout parallel "
+    "replicated_layout worker_kv_bytes_per_block",
     "OffloadingCounterMetadata": "",
     "OffloadingEvent": "metadata_only removal_expected req_context",
     "OffloadingGaugeMetadata": "labelnames",
@@ -97,7 +98,9 @@ def request_of(context: Any) -> Any:
 
 def check_requests_are_seen() -> None:
     """Sharing needs each request's adapter."""
-    if not hasattr(_take(f"{_CONNECTORS}.offloading.scheduler", "_VllmReqContext"), "_request_tokens"):
+    if not hasattr(
+        _take(f"{_CONNECTORS}.offloading.scheduler", "_VllmReqContext"), "_request_tokens"
+    ):
         raise _unrecognised("a request's context has no _request_tokens")
 
 
