@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "kvtier/device_pool.h"
 #include "kvtier/pool.h"
 
@@ -63,6 +64,12 @@ class HostPool : public Pool {
   // server.
   static absl::StatusOr<HostPool> Attach(const DevicePool& device_pool, const HostCache& cache,
                                          int64_t offset = 0);
+
+  // For an attached pool: keeps the memory of the pages `ids` pinned until the result is dropped,
+  // so that their transfers can still begin if the server dies meanwhile. The next server needs
+  // that memory, so keep it for seconds at most. It is no hold. Unavailable if they are already
+  // gone, or not pinned yet. Dropping the result never waits.
+  absl::StatusOr<std::shared_ptr<void>> KeepPinned(absl::Span<const int64_t> ids) const;
 
   // Empty for memory that was borrowed plane by plane.
   std::optional<HostLayout> layout() const;

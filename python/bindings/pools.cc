@@ -310,6 +310,8 @@ void BindDevicePool(nb::module_& module) {
 }
 
 void BindHostPool(nb::module_& module) {
+  using PyHostPin = Handle<std::shared_ptr<void>, Closing::kQuick>;
+  const nb::class_<PyHostPin, AnyHandle> pin(module, "HostPin");
   nb::class_<PyHostPool, PyPool>(module, "HostPool")
       .def(
           "__init__",
@@ -357,6 +359,15 @@ void BindHostPool(nb::module_& module) {
             }));
           },
           "device_pool"_a, "buffer"_a, nb::kw_only(), "layout"_a)
+      .def(
+          "keep_pinned",
+          [](const PyHostPool& self, nb::handle id_list) {
+            const auto held = self.Get();
+            const Indices ids("ids", id_list, kHost);
+            return PyHostPin(
+                Unlocked([&] { return std::get<HostPool>(held->value).KeepPinned(ids.on_host); }));
+          },
+          "ids"_a)
       .def_prop_ro("layout", [](const PyHostPool& self) -> nb::object {
         const std::optional<HostLayout> layout = std::get<HostPool>(self->value).layout();
         if (!layout) return nb::none();

@@ -218,6 +218,9 @@ class DevicePool(Pool):
         Keeps their memory for as long as the pool lives. It must not be resized meanwhile.
         """
 
+class HostPin(Closable):
+    """Keeps a server's memory pinned, even once the server has died. Closing it never waits."""
+
 class HostPool(Pool):
     def __init__(
         self,
@@ -239,6 +242,12 @@ class HostPool(Pool):
     @staticmethod
     def borrow_buffer(device_pool: DevicePool, buffer: _Tensor, *, layout: _HostLayout) -> HostPool:
         """The same for one contiguous tensor that holds whole pages in `layout`."""
+    def keep_pinned(self, ids: _Ints) -> HostPin:
+        """For a server's pool: transfers of these pages can begin for as long as the result lives.
+
+        The next server needs the memory, so keep it for seconds at most. It is no hold. Raises
+        UnavailableError if the pages are already gone, or not pinned yet.
+        """
     @property
     def layout(self) -> _HostLayout | None:
         """None for memory that was borrowed plane by plane."""

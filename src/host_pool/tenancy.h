@@ -27,6 +27,8 @@ class Tenancy {
   // The memory stays mapped and pinned until the result is dropped, which any thread may do and
   // which never waits. Unavailable between two servers.
   virtual absl::StatusOr<std::shared_ptr<const Term>> Enter() = 0;
+  // The same, and meanwhile Enter goes on giving this term even if its server has gone.
+  virtual absl::StatusOr<std::shared_ptr<const Term>> Prolong() = 0;
 };
 
 }  // namespace kvtier::internal

@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <memory>
 #include <utility>
 
 #include "core/access.h"
 #include "core/host_memory.h"
+#include "core/page_ids.h"
 #include "core/status.h"
 #include "host_pool/host_layout.h"
 #include "host_pool/host_pool_state.h"
@@ -31,6 +33,21 @@ absl::StatusOr<HostPool> HostPool::Attach(const DevicePool& device_pool, const H
   return HostPool(std::make_shared<internal::HostPoolState>(
       device_pool, std::move(memory), term->pages * geometry.page_bytes(), HostLayout::kPageMajor,
       internal::Pinning(), tenancy.get()));
+}
+
+absl::StatusOr<std::shared_ptr<void>> HostPool::KeepPinned(absl::Span<const int64_t> ids) const {
+  internal::Tenancy* const tenancy = internal::StateOf(*this).tenancy;
+  if (tenancy == nullptr) {
+    return absl::FailedPreconditionError("this pool is no server's, and so is always pinned");
+  }
+  KVTIER_ASSIGN_OR_RETURN(auto term, tenancy->Prolong());
+  const auto bad = std::ranges::find_if(
+      ids, [&](int64_t id) { return id < term->first_id || id >= term->first_id + term->pages; });
+  if (bad != ids.end()) {
+    return internal::CheckPageId(absl::StrCat("ids[", bad - ids.begin(), "]"), *bad, term->first_id,
+                                 term->pages);
+  }
+  return std::const_pointer_cast<internal::Tenancy::Term>(std::move(term));
 }
 
 }  // namespace kvtier

@@ -25,6 +25,13 @@ constexpr absl::Duration kShortestPause = absl::Milliseconds(100);
 constexpr absl::Duration kLongestPause = absl::Minutes(1);
 constexpr absl::Duration kBetweenLooks = absl::Milliseconds(100);
 
+std::shared_ptr<const Tenancy::Term> WithTicket(const std::shared_ptr<const Tenancy::Term>& term,
+                                                Backlog& backlog) {
+  return {std::make_shared<std::pair<Backlog::Ticket, std::shared_ptr<const Tenancy::Term>>>(
+              backlog.Begin(), term),
+          term.get()};
+}
+
 }  // namespace
 
 ServerTenancy::ServerTenancy(Device device, KvGeometry geometry, std::shared_ptr<Client> client,
@@ -65,13 +72,24 @@ ServerTenancy::~ServerTenancy() {
 
 absl::StatusOr<std::shared_ptr<const Tenancy::Term>> ServerTenancy::Enter() {
   const MutexLock lock(mutex_);
-  if (!term_) {
-    return absl::UnavailableError(absl::StrCat("the server on ", client_->joiner().socket(),
-                                               " has gone, and no other's memory is pinned yet"));
-  }
-  const auto visit = std::make_shared<std::pair<Backlog::Ticket, std::shared_ptr<const Term>>>(
-      transfers_.Begin(), term_);
-  return std::shared_ptr<const Term>(visit, term_.get());
+  if (!term_) return Gone();
+  return WithTicket(term_, transfers_);
+}
+
+absl::StatusOr<std::shared_ptr<const Tenancy::Term>> ServerTenancy::Prolong() {
+  const MutexLock lock(mutex_);
+  if (!term_ || is_ending_) return Gone();
+  return WithTicket(term_, prolongations_);
+}
+
+absl::Status ServerTenancy::Gone() const {
+  return absl::UnavailableError(absl::StrCat("the server on ", client_->joiner().socket(),
+                                             " has gone, and no other's memory is pinned yet"));
+}
+
+void ServerTenancy::Await(const Backlog& backlog) const {
+  const FencePtr jobs = backlog.SoFar();
+  while (!closing_ && !jobs->Await(kBetweenLooks).ok()) continue;
 }
 
 absl::Status ServerTenancy::MoveIn() {
@@ -95,11 +113,16 @@ absl::Status ServerTenancy::MoveIn() {
 void ServerTenancy::MoveOut() {
   {
     const MutexLock lock(mutex_);
+    is_ending_ = true;
+  }
+  Await(prolongations_);
+  {
+    const MutexLock lock(mutex_);
     term_.reset();
+    is_ending_ = false;
   }
   // The last owner may be the thread that reports the transfers' ends.
-  const FencePtr transfers = transfers_.SoFar();
-  while (!closing_ && !transfers->Await(kBetweenLooks).ok()) continue;
+  Await(transfers_);
   for (auto& pieces = stay_->pinning.registrations; !closing_ && !pieces.empty();) {
     pieces.pop_back();
     if (!pieces.empty()) absl::SleepFor(kBetweenPieces);

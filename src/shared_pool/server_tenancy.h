@@ -28,6 +28,7 @@ class ServerTenancy final : public Tenancy {
 
   std::byte* base() const { return room_.get(); }
   absl::StatusOr<std::shared_ptr<const Term>> Enter() override;
+  absl::StatusOr<std::shared_ptr<const Term>> Prolong() override;
 
  private:
   // Members go in reverse order: it is unpinned, and then unmapped.
@@ -40,6 +41,8 @@ class ServerTenancy final : public Tenancy {
   ServerTenancy(Device device, KvGeometry geometry, std::shared_ptr<Client> client,
                 std::shared_ptr<std::byte> room, int64_t room_bytes, Bell bell);
 
+  absl::Status Gone() const;
+  void Await(const Backlog& backlog) const;
   absl::Status MoveIn();
   void MoveOut();
   void Follow();
@@ -51,12 +54,15 @@ class ServerTenancy final : public Tenancy {
   const int64_t room_bytes_;
   const std::shared_ptr<const Bell> bell_;
   Backlog transfers_{"transfers"};
+  Backlog prolongations_{"pins"};
   // Only the thread touches it, once that runs.
   std::unique_ptr<Stay> stay_;
 
   Mutex mutex_;
   // That of `stay_`, while transfers may begin.
   std::shared_ptr<const Term> term_ ABSL_GUARDED_BY(mutex_);
+  // Its server has gone, so that only the prolongations made before keep it.
+  bool is_ending_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> closing_ = false;
   std::thread thread_;
 };

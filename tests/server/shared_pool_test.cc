@@ -134,6 +134,57 @@ TEST_P(SharedPool, ALoadOutlivesItsServerAndTheEngineGoesOnWithTheNext) {
   EXPECT_TRUE(SameBytes(other.Read(), Shard::Content(3)));
 }
 
+TEST_P(SharedPool, PagesThatAreKeptPinnedCanBeLoadedAfterTheirServerHasDied) {
+  if (is_seeded()) GTEST_SKIP() << "it runs nothing unless somebody waits";
+  Serve(Shard::kPages);
+  const HostCache cache = Connect();
+  const Shard shard(device(), cache, 0);
+  const HostPool& pool = shard.engine().host_pool();
+  const PageKeys keys = Topic(1, Shard::kPages);
+  shard.Fill(1);
+  const std::vector<HostPageId> old_ids = Must(cache.Reserve(keys)).pages;
+  ASSERT_OK(Must(shard.Backup(old_ids)).Await());
+  ASSERT_OK(cache.Publish(keys));
+  ASSERT_EQ(Must(cache.Hold(keys)), old_ids);
+  std::shared_ptr<void> pin = Must(pool.KeepPinned(old_ids));
+  shard.Fill(2);
+
+  // No further pin is given, or overlapping ones could keep the memory for ever.
+  server_->End(SIGKILL);
+  ASSERT_TRUE(Eventually([&] { return !pool.KeepPinned(old_ids).ok(); }));
+  EXPECT_TRUE(Fails(pool.KeepPinned(old_ids), Code::kUnavailable, {socket_, "has gone"}));
+  Serve(Shard::kPages);
+  ASSERT_TRUE(Eventually([&] { return cache.connected(); }));
+  const std::vector<HostPageId> ids = Must(cache.Reserve(Topic(2, Shard::kPages))).pages;
+  EXPECT_TRUE(Fails(pool.KeepPinned(ids), Code::kUnavailable));
+  EXPECT_TRUE(Fails(shard.Backup(ids), Code::kUnavailable, {"host[0]"}));
+
+  Hold hold(device(), shard.stream(), kPatient);
+  const Transfer load = Must(shard.Load(old_ids));
+  pin.reset();
+  hold.Release();
+  ASSERT_OK(load.Await());
+  EXPECT_TRUE(SameBytes(shard.Read(), Shard::Content(1)));
+  ASSERT_TRUE(Eventually([&] { return pool.KeepPinned(ids).ok(); }));
+  EXPECT_TRUE(Fails(pool.KeepPinned(old_ids), Code::kUnavailable, {"ids[0]", "has gone"}));
+}
+
+TEST_P(SharedPool, APinMayOutliveItsPoolAndNeedsAServersPages) {
+  Serve(Shard::kPages);
+  std::shared_ptr<void> pin;
+  {
+    const HostCache cache = Connect();
+    const Shard shard(device(), cache, 0);
+    const HostPool& pool = shard.engine().host_pool();
+    const std::vector<HostPageId> ids = Must(cache.Reserve(Topic(1, 1))).pages;
+    pin = Must(pool.KeepPinned(ids));
+    EXPECT_TRUE(IsInvalid(pool.KeepPinned({ids[0], kNoHostPage}), {"ids[1] is -1"}));
+    const HostPool own = Must(HostPool::Create(shard.engine().device_pool(), {.pages = 1}));
+    EXPECT_TRUE(Fails(own.KeepPinned({0}), Code::kFailedPrecondition, {"no server's"}));
+  }
+  EXPECT_TRUE(Eventually([] { return !KeepsAServersMemory(); }));
+}
+
 TEST_P(SharedPool, WhatOnlyAPrivatePoolCanDoIsRefused) {
   Serve(Shard::kPages);
   const HostCache cache = Connect();
