@@ -138,9 +138,18 @@ Result Pipeline(TransferRig& rig) {
           absl::StrFormat("GEMMs alone %.2f", compute_share), compute_share >= 0.97};
 }
 
-Result Interference(TransferRig& rig, int tokens, int products) {
+// The model's work in one replay of a graph.
+struct Pass {
+  const char* name;
+  int tokens;
+  int products;
+};
+constexpr Pass kPasses[] = {{"decode", 32, 320}, {"prefill", 4096, 24}};
+
+// `load` queues a load of the rig's runs.
+Result Interference(TransferRig& rig, const Pass& pass, const std::function<Event()>& load) {
   Model model(rig.device());
-  const auto graph = model.Capture(products, tokens);
+  const auto graph = model.Capture(pass.products, pass.tokens);
   std::vector<double> our_rates;
   std::vector<double> plain_rates;
   const auto beside = [&](std::vector<double>& rates, int64_t bytes,
@@ -160,22 +169,35 @@ Result Interference(TransferRig& rig, int tokens, int products) {
   };
   std::pair<double, double> seconds;
   rig.Checked(Direction::kLoad, rig.runs(), [&] {
-    seconds = Compare(
-        [&] {
-          return beside(our_rates, rig.BytesOf(rig.runs()),
-                        [&] { return Event(rig.LoadLayerwise(rig.runs())); });
-        },
-        [&] {
-          return beside(plain_rates, kGiB, [&] {
-            rig.PlainCopy(Direction::kLoad, kGiB, rig.stream());
-            return Must(rig.device().Record(rig.stream()));
-          });
-        },
-        {1, 5});
+    seconds = Compare([&] { return beside(our_rates, rig.BytesOf(rig.runs()), load); },
+                      [&] {
+                        return beside(plain_rates, kGiB, [&] {
+                          rig.PlainCopy(Direction::kLoad, kGiB, rig.stream());
+                          return Must(rig.device().Record(rig.stream()));
+                        });
+                      },
+                      {1, 5});
   });
   const double kept = Median(our_rates) / Median(plain_rates);
   return {seconds.first * 1e3, seconds.second * 1e3, "ms", absl::StrFormat("loads keep %.2f", kept),
           kept >= 0.8};
+}
+
+// As the plugin calls: one load of token slots, the device's in device memory, and a wait for each
+// layer.
+Result SglangInterference(TransferRig& rig, const Pass& pass) {
+  const std::vector<int64_t> host_slots = SlotsOf(rig.runs().host, rig.page_size());
+  const std::vector<int64_t> device_slots = SlotsOf(rig.runs().device, rig.page_size());
+  const int64_t count = std::ssize(device_slots);
+  const Buffer list = Must(rig.device().Allocate(count * 8));
+  Must(rig.device().Copy(list.data(), device_slots.data(), count * 8, rig.stream()));
+  return Interference(rig, pass, [&] {
+    const Transfer load =
+        Must(rig.engine().Load(host_slots, IndexList::OnDevice(list.as<int64_t>(), count),
+                               rig.stream(), IndexUnit::kSlots));
+    for (int layer = 0; layer < rig.layers(); ++layer) Must(load.WaitLayer(layer, rig.stream()));
+    return Event(load);
+  });
 }
 
 Result SmallCopyWait(TransferRig& rig, Direction direction) {
@@ -209,16 +231,24 @@ const bool overlap_registered = Register([](Suite& suite) {
     suite.Add(name, target, Needs::kGpu,
               [=](Context& context) { return run(TransferRig::For(context, spec)); });
   };
-  add("interference/decode", RatioAtMost(1.05), {},
-      [](TransferRig& rig) { return Interference(rig, 32, 320); });
-  add("interference/prefill", RatioAtMost(1.05), {},
-      [](TransferRig& rig) { return Interference(rig, 4096, 24); });
+  for (const Pass& pass : kPasses) {
+    add(std::string("interference/") + pass.name, RatioAtMost(1.05), {}, [=](TransferRig& rig) {
+      return Interference(rig, pass, [&] { return Event(rig.LoadLayerwise(rig.runs())); });
+    });
+  }
   add("upload_wait", ValueAtMost(400), {},
       [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kLoad); });
   add("download_wait", ValueAtMost(400), {},
       [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kBackup); });
   for (const char* shape : kShapes)
     add(std::string("pipeline/") + shape, RatioAtMost(1.15), {shape}, Pipeline);
+  for (const HostLayout layout : {HostLayout::kPageFirst, HostLayout::kLayerFirst}) {
+    const std::string name = layout == HostLayout::kPageFirst ? "sglang/" : "sglang_layer_first/";
+    for (const Pass& pass : kPasses) {
+      add("interference/" + name + pass.name, RatioAtMost(1.05), {.layout = layout},
+          [=](TransferRig& rig) { return SglangInterference(rig, pass); });
+    }
+  }
 });
 
 }  // namespace

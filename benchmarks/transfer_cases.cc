@@ -48,14 +48,6 @@ Result WholeRate(TransferRig& rig, Direction direction, const PagePairs& pairs) 
   });
 }
 
-std::vector<int64_t> SlotsOf(const std::vector<PageId>& pages, int page_size) {
-  std::vector<int64_t> slots;
-  for (int64_t page : pages) {
-    for (int token = 0; token < page_size; ++token) slots.push_back(page * page_size + token);
-  }
-  return slots;
-}
-
 // As SGLang calls: token slots, the device's in device memory. A backup is one call. A load is one
 // call for each layer, with the host's slots in device memory too.
 Result SglangRate(TransferRig& rig, Direction direction) {

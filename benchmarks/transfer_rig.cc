@@ -180,4 +180,12 @@ void TransferRig::Checked(const HostPool& host_pool, Direction direction, const 
   Require(!wrong, "the transfer moved wrong bytes");
 }
 
+std::vector<int64_t> SlotsOf(const std::vector<PageId>& pages, int page_size) {
+  std::vector<int64_t> slots;
+  for (int64_t page : pages) {
+    for (int token = 0; token < page_size; ++token) slots.push_back(page * page_size + token);
+  }
+  return slots;
+}
+
 }  // namespace kvtier::bench

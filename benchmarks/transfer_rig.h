@@ -26,6 +26,8 @@ struct PagePairs {
   std::vector<PageId> host;
 };
 
+std::vector<int64_t> SlotsOf(const std::vector<PageId>& pages, int page_size);
+
 // Pools, an engine with default options, page lists, and the plain copies that are the baseline.
 class TransferRig {
  public:

@@ -30,7 +30,7 @@ def scramble(tensor):
 class Rig:
     """A device pool and a host pool of random bytes, and a model of what they should hold."""
 
-    def __init__(self, device, model, layout, page_size, strided=False):
+    def __init__(self, device, model, layout, page_size, strided=False, draft_layers=0):
         parts, row, dtype = MODELS[model]
         self.device, self.layout, self.page_size = device, layout, page_size
         slots = DEVICE_PAGES * page_size
@@ -56,7 +56,7 @@ class Rig:
         self.registered = self.register() if device != "cpu" else []
         self.expected_host = self.host.clone()
         self.expected_layers = [[rows.cpu().clone() for rows in part] for part in self.layers]
-        self.copier = SlotCopier(self.layers, self.host.unbind(), layout, page_size)
+        self.copier = SlotCopier(self.layers, self.host.unbind(), layout, page_size, draft_layers)
 
     def register(self):
         """SGLang pins a page-first buffer in pieces of whole pages, and the other in one."""
@@ -146,6 +146,32 @@ def test_copies_change_their_slots_and_nothing_else(
                 rig.copier.load(*lists, layer)
                 rig.expect_load(host, slots, layer)
                 rig.check()
+
+
+@pytest.mark.parametrize("draft_layers", [0, 1])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_loads_of_all_layers_bring_each_by_its_call(make_rig, device, layout, draft_layers):
+    rig = make_rig(device, "mha", layout, 16, draft_layers=draft_layers)
+    for host_place, device_place in places(device):
+        host, slots = rig.pairs(10)
+        halves = list(
+            zip(host.to(host_place).chunk(2), slots.to(device_place).chunk(2), strict=True)
+        )
+        seen = {}
+        with rig.copier.loading_all_layers():
+            for layer in (2, 0, 1) if draft_layers else range(LAYERS):
+                for lists in halves:
+                    rig.copier.load(*lists, layer)
+                seen[layer] = rig.layers[1][layer].clone()
+                rig.expect_load(host, slots, layer)
+        assert all(same_bits(seen[layer], rig.expected_layers[1][layer]) for layer in seen)
+        rig.check()
+
+        # Afterwards a call moves its own layer alone again.
+        host, slots = rig.pairs(3)
+        rig.copier.load(host.to(host_place), slots.to(device_place), 2)
+        rig.expect_load(host, slots, 2)
+        rig.check()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <random>
 
+#include "host_pool/host_layout.h"
 #include "transfer/rig.h"
 #include "transfer/tuning.h"
 
@@ -122,6 +123,58 @@ TEST(Planner, TheFirstGroupHasPiecesOfAKibibyte) {
 TEST(Planner, SmallShuffledHostPagesGoThroughTheKernel) {
   EXPECT_THAT(PlanLoad(GpuTopology(80, 256), Shuffled(1638, 2), Shuffled(1638, 1)).bursts,
               AllOn(CopyPath::kMapped));
+}
+
+// As SGLang's adapters call: 8,192 tokens of an 8B model, in one run on the host. Only the device's
+// list is on the device.
+Plan PlanWithDeviceList(const internal::Topology& topology, Direction direction, IndexUnit unit) {
+  const Indices host = Sequence(0, unit == IndexUnit::kSlots ? 8192 : 512);
+  const internal::TransferRequest request{direction,
+                                          IndexList::OnDevice(host.data(), std::ssize(host)),
+                                          host,
+                                          unit,
+                                          {0, topology.layers},
+                                          direction == Direction::kLoad};
+  std::vector<uint64_t> seen;
+  return internal::MakePlan(topology, request,
+                            Must(internal::Check(request, topology, CopyPath::kAuto, seen)),
+                            CopyPath::kAuto, kStageBytes);
+}
+
+TEST(Planner, WholePagesAreStagedWithTheDevicesListOnTheDevice) {
+  internal::Topology topology = GpuTopology(32, 2048);
+  topology.page_size = 1;
+  topology.token_rows = false;
+  topology.device_is_one_allocation = false;
+  for (internal::PlanePair& plane : topology.planes) {
+    plane.device.token_stride = plane.host.token_stride = plane.page_bytes;
+  }
+  for (const Direction direction : {Direction::kBackup, Direction::kLoad}) {
+    EXPECT_THAT(PlanWithDeviceList(topology, direction, IndexUnit::kPages).bursts,
+                AllOn(CopyPath::kStaged));
+  }
+}
+
+TEST(Planner, OfSglangsLayoutsOnlyPageFirstHasLayersTooNarrowForDma) {
+  const KvGeometry geometry = Must(KvGeometry::Mha({.layers = 32, .kv_heads = 8, .head_dim = 128}));
+  for (const HostLayout layout :
+       {HostLayout::kLayerFirst, HostLayout::kPageFirst, HostLayout::kPageFirstDirect}) {
+    internal::Topology topology = GpuTopology(32, 2048);
+    const std::vector<PlaneView> views =
+        internal::LayOut(layout, geometry, reinterpret_cast<std::byte*>(&topology), kPoolPages,
+                         geometry.page_bytes());
+    for (size_t i = 0; i < views.size(); ++i) {
+      topology.planes[i].host = {reinterpret_cast<uint64_t>(views[i].base), views[i].page_stride,
+                                 views[i].token_stride};
+    }
+    std::ranges::sort(topology.planes, {}, [](const auto& plane) { return plane.host.base; });
+    topology.host = {kPoolPages, layout != HostLayout::kPageFirst,
+                     layout != HostLayout::kPageFirstDirect};
+    EXPECT_THAT(PlanWithDeviceList(topology, Direction::kBackup, IndexUnit::kSlots).bursts,
+                AllOn(CopyPath::kStaged));
+    EXPECT_THAT(PlanWithDeviceList(topology, Direction::kLoad, IndexUnit::kSlots).bursts,
+                AllOn(layout == HostLayout::kPageFirst ? CopyPath::kMapped : CopyPath::kStaged));
+  }
 }
 
 // For a plan whose bursts are all on one path.

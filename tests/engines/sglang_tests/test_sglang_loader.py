@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.pool_host import mha, mla
 from sglang.srt.plugins.hook_registry import HookRegistry
 
 from kvtier.engines import sglang_plugin
-from kvtier.engines.sglang import _hooks
+from kvtier.engines.sglang import _interface
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_the_plugin_names_this_version():
 
 
 def test_another_version_starts_with_a_warning(load_again, monkeypatch, caplog):
-    monkeypatch.setattr(_hooks, "TESTED_VERSIONS", ("0.1",))
+    monkeypatch.setattr(_interface, "TESTED_VERSIONS", ("0.1",))
     assert load_again()
     assert f"kvtier was tested with SGLang 0.1, and this is {version('sglang')}" in caplog.messages
 

@@ -5,19 +5,24 @@ SGLang has no copies of its own on the CPU, so whatever moves here has moved thr
 
 import logging
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.managers import cache_controller
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.l2_transfer import L2Transfer, L2TransferEngine
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host import PoolEntry, mha, mla
 from sglang.srt.runtime_context import get_context
 
 import kvtier
+from host_client import eventually
 
 LAYERS, PAGES = 3, 12
 # The pairs that SGLang's argument resolution lets through.
@@ -222,6 +227,54 @@ def test_the_cache_controller_restores_what_it_wrote(monkeypatch, model, layout,
     with pytest.raises(RuntimeError, match=f"a host slot is not from 0 to {host.size - 1}"):
         controller.start_loading()
     assert torch.equal(snapshot(pool), expected)
+
+
+def test_only_the_lists_of_sglangs_own_kernels_are_uploaded(monkeypatch):
+    monkeypatch.setattr(cache_controller, "async_h2d_tensor", lambda slots, device: "uploaded")
+    pool, slots = device_pool("mha"), torch.arange(4)
+    ours, theirs = host_pool(pool, "page_first"), host_pool(pool, "page_head")
+    for kind in (HiCacheController, HybridCacheController):
+        controller = object.__new__(kind)
+        controller.io_backend, controller.device = "kernel", "cpu"
+        lists = []
+        for host in (ours, theirs):
+            if kind is HiCacheController:
+                controller.mem_pool_host = host
+                lists.append(controller.move_indices(slots, slots))
+            else:
+                controller.mem_pool_host = SimpleNamespace()
+                lists.append(
+                    controller._move_pool_indices(host, slots, slots, write_back_jit=False)
+                )
+        assert lists[0][0] is slots and lists[1][0] == "uploaded"
+
+
+@pytest.mark.parametrize("is_translated", [False, True])
+@pytest.mark.parametrize(("layout", "io_backend"), MODES)
+def test_a_submission_is_one_transfer_with_its_drafts(layout, io_backend, is_translated):
+    pool, draft = device_pool("mha"), device_pool("mha", layers=1)
+    host = host_pool(pool, layout, [draft])
+    host_slots, slots = shuffled_slots(host, 5), shuffled_slots(pool, 5)
+    translate = (lambda slots: slots + 4) if is_translated else None
+    transfers = [
+        L2Transfer(host, pool, host_slots, slots, device_translate=translate),
+        L2Transfer(host, draft, host_slots, slots, {0: LAYERS}.get, is_draft=True),
+    ]
+    expected, on_host = snapshot(pool, draft), host_snapshot(host)
+    expected[:, :LAYERS, slots + 4 * is_translated] = on_host[:, :LAYERS, host_slots]
+    expected[:, LAYERS, slots] = on_host[:, LAYERS, host_slots]
+    arrived = []
+
+    def check_layer(layer):
+        arrived.append(layer)
+        assert torch.equal(snapshot(pool, draft)[:, [layer, LAYERS]], expected[:, [layer, LAYERS]])
+
+    L2TransferEngine(io_backend).submit_host_to_device(
+        transfers, transfer_layer_id_max=LAYERS, on_layer_done=check_layer
+    )
+    assert arrived == list(range(LAYERS)) and torch.equal(snapshot(pool, draft), expected)
+    loads = LAYERS + 1 if is_translated else 1
+    eventually(lambda: host._kvtier_copier._engine.stats().load.transfers == loads)
 
 
 def test_a_destroyed_pool_refuses_copies():

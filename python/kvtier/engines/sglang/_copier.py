@@ -1,6 +1,7 @@
 """The copies between SGLang's device and host KV buffers. It needs PyTorch, but not SGLang."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -20,7 +21,8 @@ class SlotCopier:
 
     `device` and `host` have one entry for each part of a layer: K and V, or the MLA latent. An
     entry of `device` holds a tensor [slots, *row] for each layer, and an entry of `host` is one
-    tensor in `layout`. Buffers that do not fit are refused with InvalidArgumentError.
+    tensor in `layout`. Buffers that do not fit are refused with InvalidArgumentError. The last
+    `draft_layers` layers are a draft model's.
 
     A copy runs behind what the current stream holds, and the stream then waits for it, as for a
     kernel: an event recorded next covers the copy. On the CPU it has ended when the call returns.
@@ -32,8 +34,14 @@ class SlotCopier:
         host: Sequence[torch.Tensor],
         layout: str,
         page_size: int,
+        draft_layers: int = 0,
     ) -> None:
         planes = _pair_planes(device, host, layout)
+        # SGLang asks for a draft's layers beside the model's first, so they arrive before those.
+        layers = planes[-1][0] + 1
+        self._places = {layer: (layer + draft_layers) % layers for layer in range(layers)}
+        planes = [(self._places[layer], rows, host_rows) for layer, rows, host_rows in planes]
+        planes.sort(key=lambda plane: plane[0])
         specs = [
             kvtier.PlaneSpec(layer=layer, page_bytes=page_size * rows[:1].nbytes, token_rows=True)
             for layer, rows, _ in planes
@@ -52,6 +60,8 @@ class SlotCopier:
         # The last load's lists, as they were given and as the engine gets them.
         self._given: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None)
         self._prepared: list[torch.Tensor] = []
+        # Within loading_all_layers, the lists that it has seen and the load of each pair.
+        self._loads: list[tuple[torch.Tensor, torch.Tensor, kvtier.Transfer]] | None = None
 
     def backup(self, host: torch.Tensor, device: torch.Tensor) -> None:
         """Copies all layers of the slots `device` to the slots `host`."""
@@ -60,17 +70,48 @@ class SlotCopier:
 
     def load(self, host: torch.Tensor, device: torch.Tensor, layer: int) -> None:
         """Copies one layer of the slots `host` to the slots `device`."""
+        # The engine refuses a layer that it lacks.
+        place = self._places.get(layer, layer)
+        if self._loads is not None:
+            self._load_once(self._loads, host, device).wait_layer(place)
+            return
         # The layers of one load come with the same two tensors.
         if layer == 0 or host is not self._given[0] or device is not self._given[1]:
             prepared = [self._prepare_for_layers(slots) for slots in (host, device)]
             self._assert_in_range(*prepared)
             self._given, self._prepared = (host, device), prepared
         host, device = self._prepared
-        self._engine.load(host, device, unit="slots", layers=range(layer, layer + 1)).wait()
+        self._engine.load(host, device, unit="slots", layers=range(place, place + 1)).wait()
+
+    @contextlib.contextmanager
+    def loading_all_layers(self) -> Iterator[None]:
+        """In this, the first `load` of two lists queues all layers, and each waits for its own.
+
+        That checks and plans the lists once, and lets the engine move several layers in one copy.
+        """
+        self._loads = []
+        try:
+            yield
+        finally:
+            self._loads = None
 
     def close(self) -> None:
         """Waits for the copies, after which the host buffers may be unregistered."""
         self._engine.close()
+
+    def _load_once(
+        self,
+        loads: list[tuple[torch.Tensor, torch.Tensor, kvtier.Transfer]],
+        host: torch.Tensor,
+        device: torch.Tensor,
+    ) -> kvtier.Transfer:
+        for known_host, known_device, load in loads:
+            if known_host is host and known_device is device:
+                return load
+        self._assert_in_range(host, device)
+        load = self._engine.load(host.contiguous(), device.contiguous(), unit="slots")
+        loads.append((host, device, load))
+        return load
 
     def _prepare_for_layers(self, slots: torch.Tensor) -> torch.Tensor:
         slots = slots.contiguous()

@@ -3,22 +3,24 @@
 SGLang runs every installed plugin, so nothing here imports it or PyTorch until that is set.
 """
 
-import inspect
+import contextlib
 import logging
 import os
-import pkgutil
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import kvtier
-
-TESTED_VERSIONS = ("1.0.1",)
+from kvtier.engines.sglang import _interface
 
 _SWITCH = "KVTIER_SGLANG"
 _POOLS = "sglang.srt.mem_cache.pool_host"
 _MHA = f"{_POOLS}.mha.MHATokenToKVPoolHost"
 _MLA = f"{_POOLS}.mla.MLATokenToKVPoolHost"
+_CONTROLLER = "sglang.srt.managers.cache_controller.HiCacheController"
+_HYBRID_CONTROLLER = (
+    "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
+)
+_TRANSFER_ENGINE = "sglang.srt.mem_cache.l2_transfer.L2TransferEngine"
 # The attribute of a host pool that holds its SlotCopier, or None if it keeps SGLang's copies.
 _COPIER = "_kvtier_copier"
 _LOGGER = logging.getLogger("kvtier")
@@ -36,17 +38,18 @@ def register() -> None:
         _register_hooks()
     except (AttributeError, ImportError, TypeError) as cause:
         raise SystemExit(_unrecognised(cause)) from cause
-    if (version := metadata.version("sglang")) not in TESTED_VERSIONS:
-        tested = ", ".join(TESTED_VERSIONS)
-        _LOGGER.warning("kvtier was tested with SGLang %s, and this is %s", tested, version)
+    _interface.warn_if_untested()
 
 
 def _register_hooks() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    hooks: dict[str, Callable[..., None]] = {
+    hooks: dict[str, Callable[..., object]] = {
         f"{_POOLS}.HostKVCache.destroy": _destroy,
         f"{_POOLS}.PoolEntry.__init__": _enter_pool,
+        f"{_CONTROLLER}.move_indices": _move_indices,
+        f"{_HYBRID_CONTROLLER}._move_pool_indices": _move_pool_indices,
+        f"{_TRANSFER_ENGINE}.submit_host_to_device": _submit_load,
     }
     for pool_class in (_MHA, _MLA):
         hooks[f"{pool_class}.__init__"] = _construct
@@ -54,22 +57,13 @@ def _register_hooks() -> None:
         hooks[f"{pool_class}.load_to_device_per_layer"] = _load
 
     for target, hook in hooks.items():
-        found, expected = _parameters(pkgutil.resolve_name(target))[1:], _parameters(hook)[2:]
-        if not target.endswith(".__init__") and found != expected:
-            raise TypeError(f"{target} takes {found}, not {expected}")
+        _interface.check_hook(target, hook)
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
 
-def _parameters(function: Callable[..., object]) -> list[str]:
-    return list(inspect.signature(function).parameters)
-
-
 def _unrecognised(cause: Exception) -> str:
-    return (
-        f"kvtier does not recognise the interface of SGLang {metadata.version('sglang')}: {cause}. "
-        f"It was tested with {', '.join(TESTED_VERSIONS)}. Unset {_SWITCH} to serve without it."
-    )
+    return f"{_interface.unrecognised(cause)} Unset {_SWITCH} to serve without it."
 
 
 def _construct(original: Callable[..., None], pool: Any, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +71,9 @@ def _construct(original: Callable[..., None], pool: Any, *args: Any, **kwargs: A
 
     original(pool, *args, **kwargs)
     try:
-        copier = SlotCopier(*_buffers(pool), pool.layout, pool.page_size)
+        copier = SlotCopier(
+            *_buffers(pool), pool.layout, pool.page_size, pool.layer_num - pool.target_layer_num
+        )
     except kvtier.InvalidArgumentError as reason:
         _decline(pool, str(reason))
         return
@@ -134,6 +130,58 @@ def _enter_pool(original: Callable[..., None], entry: Any, *args: Any, **kwargs:
     original(entry, *args, **kwargs)
     if not hasattr(entry.host_pool, _COPIER):
         _decline(entry.host_pool, "it is not a plain MHA or MLA pool")
+
+
+def _move_indices(
+    original: Callable[..., Any], controller: Any, host_indices: Any, device_indices: Any
+) -> Any:
+    """Leaves both lists where they are. DMA needs the host's on the host, and that one only."""
+    if getattr(controller.mem_pool_host, _COPIER, None) and controller.io_backend == "kernel":
+        return host_indices, device_indices
+    return original(controller, host_indices, device_indices)
+
+
+def _move_pool_indices(
+    original: Callable[..., Any],
+    controller: Any,
+    host_pool: Any,
+    host_indices: Any,
+    device_indices: Any,
+    *,
+    write_back_jit: bool,
+) -> Any:
+    """The same for one pool of several, whose others may keep SGLang's kernels."""
+    if getattr(host_pool, _COPIER, None) and controller.io_backend == "kernel":
+        return host_indices, device_indices
+    return original(
+        controller, host_pool, host_indices, device_indices, write_back_jit=write_back_jit
+    )
+
+
+def _submit_load(
+    original: Callable[..., Any],
+    engine: Any,
+    transfers: list[Any],
+    *,
+    transfer_layer_id_max: int,
+    start_event: Any = None,
+    on_layer_done: Any = None,
+) -> Any:
+    """SGLang is about to ask for every layer of these slots, one by one."""
+    # A draft's layers do not share the slots of a pool that translates them.
+    translated = {id(each.host_pool) for each in transfers if each.device_translate is not None}
+    pools = {id(each.host_pool): each.host_pool for each in transfers}
+    with contextlib.ExitStack() as stack:
+        for name, pool in pools.items():
+            if (copier := getattr(pool, _COPIER, None)) and name not in translated:
+                stack.enter_context(copier.loading_all_layers())
+        return original(
+            engine,
+            transfers,
+            transfer_layer_id_max=transfer_layer_id_max,
+            start_event=start_event,
+            on_layer_done=on_layer_done,
+        )
 
 
 def _backup(
