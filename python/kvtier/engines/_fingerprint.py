@@ -5,6 +5,8 @@ import json
 import os
 from pathlib import Path
 
+import kvtier
+
 
 def digest_of(description: object) -> bytes:
     """Of anything that JSON can hold. Other objects stand for their repr."""
@@ -48,3 +50,19 @@ def content_of(path: Path) -> bytes:
                 digest.update(block)
         digests[str(file.relative_to(path))] = digest.hexdigest()
     return digest_of(digests)
+
+
+def name_weights(place: str, commit: str | None, started_ns: int, options_name: str) -> str:
+    """Of the weights that were loaded after `started_ns`, from a path or from a hub's `commit`."""
+    path = Path(place)
+    if path.exists() and not changed_since(path, started_ns):
+        return stamp_of(path).hex()
+    if not path.exists() and commit:
+        return f"{place}@{commit}"
+    cause = (
+        "changed while the engine started" if path.exists() else "is no folder and has no commit"
+    )
+    raise kvtier.FailedPreconditionError(
+        f"kvtier cannot tell which weights were loaded: {place} {cause}; start again, or name them "
+        f'with "model_version" in {options_name}'
+    )

@@ -1,8 +1,8 @@
 """The options that every engine's adapter reads alike."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import kvtier
 from kvtier._core import _read_bytes
@@ -45,3 +45,41 @@ def read_count(options: Mapping[str, Any], name: str, *, is_bytes: bool) -> int:
     if is_bytes and isinstance(value, str):
         return _read_bytes(name, value)
     raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be a whole number")
+
+
+def read_eviction(options: Mapping[str, Any], *, only_chains: bool) -> Literal["learned", "lru"]:
+    # The learnt policy knows a conversation by its first pages, which a window leaves behind.
+    match options.get("eviction_policy", "learned" if only_chains else "lru"):
+        case "learned":
+            return "learned"
+        case "lru":
+            return "lru"
+        case other:
+            raise kvtier.InvalidArgumentError(
+                f'eviction_policy is {other!r}; it must be "learned" or "lru"'
+            )
+
+
+def read_server(options: Mapping[str, Any], sizes: Iterable[str]) -> str | None:
+    """Refuses beside it the options of a private server, whose size `sizes` name."""
+    server = read_text(options, "server")
+    for name in (*sizes, "store", "eviction_policy"):
+        if server and name in options:
+            raise kvtier.InvalidArgumentError(
+                f"both server and {name} are set; kvtier serve has a flag for it"
+            )
+    return server
+
+
+def read_sharing(options: Mapping[str, Any]) -> bool:
+    """Whether other engines or later runs can find the pages. If not, none needs an identity."""
+    shares = bool(read_text(options, "server") or read_stores(options))
+    for name in ("model_version", "weights_never_change"):
+        if name in options and not shares:
+            raise kvtier.InvalidArgumentError(f"{name} is set, but neither server nor store")
+    return shares
+
+
+def page_stride(page_bytes: int) -> int:
+    """What a page takes of a server's memory."""
+    return page_bytes if page_bytes < 1 << 16 else -(-page_bytes // 4096) * 4096

@@ -1,0 +1,151 @@
+"""Backups of the tree's nodes, from their reservations until SGLang has heard of their end."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import kvtier
+from kvtier.engines.sglang._group import Group
+
+_LOGGER = logging.getLogger("kvtier")
+
+
+class Pages(NamedTuple):
+    """What a node offers of one group, in token order."""
+
+    group: Group
+    hashes: Sequence[str]
+    slots: Callable[[int], torch.Tensor]
+    """Gives the slots of so many of the last pages."""
+
+
+class _Copy(NamedTuple):
+    group: Group
+    reserved: list[bytes]
+    transfer: kvtier.Transfer
+
+
+class _Backup(NamedTuple):
+    copies: list[_Copy]
+    deferred: list[Pages]
+    """Windows that found no room beside earlier backups, whose own they may then replace."""
+    is_whole: bool
+
+
+class Backups:
+    """They end in the order in which they began.
+
+    `ready_stream` gives a stream that is behind the writes of the device's pages. `make_room` lets
+    go of holds that can be done without, and returns whether there were any.
+    """
+
+    def __init__(self, ready_stream: Callable[[], Any], make_room: Callable[[], bool]) -> None:
+        self._ready_stream = ready_stream
+        self._make_room = make_room
+        self._running: deque[_Backup] = deque()
+        self._results: deque[bool] = deque()
+
+    def start(self, node: Sequence[Pages]) -> None:
+        """Copies the pages that the cache lacks and nobody is writing. It always gives a result."""
+        self._running.append(self._begin(node, may_defer=bool(self._running)))
+
+    def count_ended(self) -> int:
+        """Publishes what has ended, and counts the results that have not been taken."""
+        while self._running and all(_has_ended(copy) for copy in self._running[0].copies):
+            backup = self._running.popleft()
+            is_whole = _end(backup)
+            if backup.deferred:
+                rest = self._begin(backup.deferred, may_defer=False)
+                self._running.appendleft(rest._replace(is_whole=is_whole and rest.is_whole))
+            else:
+                self._results.append(is_whole)
+        return len(self._results)
+
+    def take_result(self) -> bool:
+        """Whether the cache got all of the oldest node. If not, SGLang offers it again."""
+        return self._results.popleft()
+
+    def reset(self) -> None:
+        while self._running:
+            _end(self._running.popleft())
+        self._results.clear()
+
+    def _begin(self, node: Sequence[Pages], *, may_defer: bool) -> _Backup:
+        lists, deferred, is_whole = [], [], True
+        for pages in node:
+            places, unplaced = self._reserve(pages)
+            if unplaced > 0 and may_defer and pages.group.window is not None:
+                deferred.append(pages)
+            elif unplaced > 0:
+                is_whole = False
+            if places:
+                lists.append((pages.group, places, _device_pages(pages, list(places))))
+        stream = self._ready_stream() if lists else None
+        copies = []
+        for group, places, device_pages in lists:
+            keys, ids = map(list, zip(*places.values(), strict=True))
+            try:
+                copies.append(_Copy(group, keys, group.backup(device_pages, ids, stream)))
+            except kvtier.Error as error:
+                if not isinstance(error, kvtier.UnavailableError):
+                    _LOGGER.error("kvtier cannot start a backup: %s", error)
+                group.cache.abandon(keys)
+                is_whole = False
+        return _Backup(copies, deferred, is_whole)
+
+    def _reserve(self, pages: Pages) -> tuple[dict[int, tuple[bytes, int]], int]:
+        """The key and host page for each position to be written, ascending, and the unplaced."""
+        group, keys = pages.group, pages.group.keys(pages.hashes)
+        places: dict[int, tuple[bytes, int]] = {}
+        for is_last_attempt in (False, True):
+            if group.window is None:
+                fresh = group.cache.reserve(keys)
+                positions = fresh.positions
+            else:
+                # The last pages are those that a hit needs.
+                fresh = group.cache.reserve_each(keys[::-1])
+                positions = [len(keys) - 1 - position for position in fresh.positions]
+            places.update(zip(positions, zip(fresh.keys, fresh.pages, strict=True), strict=True))
+            if is_last_attempt or fresh.unplaced == 0 or not self._make_room():
+                break
+        if group.window is not None:
+            group.cache.touch(keys[-group.window :])
+        return dict(sorted(places.items())), fresh.unplaced
+
+
+def _end(backup: _Backup) -> bool:
+    """Blocks for its copies, and publishes them. Returns whether the cache got all."""
+    is_whole = backup.is_whole
+    for group, reserved, transfer in backup.copies:
+        try:
+            transfer.synchronize()
+        except kvtier.Error as error:
+            _LOGGER.error("a backup by kvtier has failed: %s", error)
+            group.cache.abandon(reserved)
+            is_whole = False
+        else:
+            group.cache.publish(reserved)
+            is_whole &= group.cache.connected
+    return is_whole
+
+
+def _device_pages(pages: Pages, positions: list[int]) -> torch.Tensor:
+    """Cut out run by run, since an upload of `positions` would wait for the device."""
+    first = positions[0]
+    listed = pages.group.pages_of(pages.slots(len(pages.hashes) - first))
+    runs, begin = [], first
+    for position, following in zip(positions, [*positions[1:], -1], strict=True):
+        if following != position + 1:
+            runs.append(listed[begin - first : position + 1 - first])
+            begin = following
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+
+def _has_ended(copy: _Copy) -> bool:
+    try:
+        return copy.transfer.done()
+    except kvtier.Error:
+        return True

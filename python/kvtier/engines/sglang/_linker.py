@@ -1,0 +1,234 @@
+"""SGLang's UnifiedCacheLinker on a HostCache."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
+from sglang.srt.runtime_context import get_memory, get_parallel
+
+import kvtier
+from kvtier.engines._options import read_sharing
+from kvtier.engines.sglang import _interface, _options, _pools, _tree_hooks
+from kvtier.engines.sglang._backups import Backups, Pages
+from kvtier.engines.sglang._fetch import Fetch
+from kvtier.engines.sglang._group import FULL, Group
+from kvtier.engines.sglang._hits import Hit, Promises, find_longest, hold_longest
+from kvtier.engines.sglang._identity import Identity
+from kvtier.engines.sglang._loads import Loads
+from kvtier.engines.sglang._ranks import Ranks
+
+_LOGGER = logging.getLogger("kvtier")
+
+
+class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
+    """SGLang makes one on each rank, and calls it from its scheduler's thread."""
+
+    supported_load_modes = ("layer_wise",)
+
+    def __init__(
+        self,
+        server_args: Any,
+        params: Any,
+        *,
+        components: Iterable[Any],
+        extra_config: Mapping[str, Any] | None = None,
+        forward_stream: Any = None,
+    ) -> None:
+        # First, so that a rank that refuses to start leaves none waiting for it.
+        self._ranks = Ranks(params)
+        self._weights = _tree_hooks.WEIGHTS
+        options = extra_config or {}
+        _options.check_names(options)
+        try:
+            _check_modes(params)
+            _tree_hooks.install()
+            layouts = _pools.lay_out(params, components)
+            shape = [params.page_size, params.is_eagle, self._ranks.count]
+            shape += [(each.name, each.window, each.description) for each in layouts]
+            identity = Identity(options, shape, self._ranks.token, self._weights)
+        except (AttributeError, ImportError, TypeError) as cause:
+            raise kvtier.FailedPreconditionError(_interface.unrecognised(cause)) from cause
+        _interface.warn_if_untested()
+        # SGLang compiles it at its first use, which would stall or fail the first request.
+        ensure_native_hash()
+
+        caches = _options.connect(
+            options,
+            layouts,
+            page_size=params.page_size,
+            ranks=self._ranks.count,
+            attachment=f"sglang {self._ranks.token}",
+        )
+        self.pools = {
+            layout.name: Group(layout, cache, identity, self._ranks.rank)
+            for layout, cache in zip(layouts, caches, strict=True)
+        }
+        self._full, *self._others = self.pools.values()
+        self._may_have_stores = read_sharing(options)
+        self.forward_stream = forward_stream
+        device = layouts[0].pool.device
+        self._stream = None if device == "cpu" else torch.cuda.Stream(device)
+
+        self._fetches: dict[Hashable, Fetch] = {}
+        self._promises = Promises()
+        self._backups = Backups(self._ready_stream, self._promises.drop_all)
+        self._loads = Loads(1 + max(each.layers[-1] for each in layouts), self._ready_stream)
+        self.layer_done_counter = self._loads
+        _LOGGER.info(
+            "kvtier keeps %s on %s, in the namespace %s",
+            ", ".join(
+                f"{name} ({each.cache.page_bytes} bytes a page)"
+                for name, each in self.pools.items()
+            ),
+            caches[0].socket,
+            identity.namespace[:16],
+        )
+
+    def on_queued(self, attempt: Hashable, hashes: Callable[[], Sequence[str]]) -> None:
+        self._stop_fetch(attempt)
+        if self._may_have_stores and (pages := hashes()):
+            self._fetches[attempt] = Fetch(self._full, self._others, pages)
+
+    def may_admit(self, attempt: Hashable) -> bool:
+        fetch = self._fetches.get(attempt)
+        if fetch and self.prefetch_policy != "best_effort":
+            has_limit = self.prefetch_policy == "timeout"
+            if not self._ranks.all(fetch.is_done() or (has_limit and fetch.is_late())):
+                return False
+        self._stop_fetch(attempt)
+        return True
+
+    def on_dropped(self, attempt: Hashable, rid: str) -> None:
+        self._stop_fetch(attempt)
+        self._promises.drop(rid)
+
+    def on_finished(self, hashes: Sequence[str]) -> None:
+        self._full.cache.touch(self._full.keys(hashes))
+        for group in self._others:
+            group.cache.touch(group.keys(hashes[-(group.window or 0) :]))
+
+    def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+        self._promises.drop(rid)
+        if (hit := self._hold(transfers)) is None:
+            return []
+        self._promises.put(rid, hit)
+        return hit.ends
+
+    def load(self, rid: str, transfers: list[Any]) -> bool:
+        hashes = _by_name(transfers)[FULL].keys
+        hit = self._promises.take(rid)
+        if not _covers(hit, hashes):
+            promised, hit = hit, self._hold(transfers)
+            if promised:
+                promised.release()
+        # A promise outlasts its server, so only one that has expired can be broken.
+        if self._ranks.all(_covers(hit, hashes)) and hit:
+            self._loads.queue(rid, hit, {each.name: each.device_indices for each in transfers})
+            return True
+        if hit:
+            hit.release()
+        return False
+
+    def start_layer_wise_loading(self) -> int:
+        return self._loads.start()
+
+    def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        return self._loads.finish(counter_index)
+
+    def cancel_queued_load(self, rid: str) -> bool:
+        return self._loads.cancel(rid)
+
+    def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
+        """Never refuses, since ranks may differ in what they can store. The result tells."""
+        self._backups.start([self._pages_of(each, transfers) for each in transfers])
+        return True
+
+    def num_completed_offloads(self) -> int:
+        return self._backups.count_ended()
+
+    def pop_completed_offload(self) -> bool:
+        return self._backups.take_result()
+
+    def reset(self) -> None:
+        self._quiesce()
+        self._weights.note_doubt()
+
+    def close(self) -> None:
+        self._quiesce()
+        self._promises.close()
+        for group in self.pools.values():
+            group.close()
+
+    def _hold(self, transfers: list[Any]) -> Hit | None:
+        asked = _by_name(transfers)
+        hashes = asked[FULL].keys
+        windows = {group: len(asked[group.name].keys) for group in self._others}
+        hit = hold_longest(self._full, windows, hashes)
+        # Look-ups that only ranked the waiting requests may have used up the engine's share.
+        held = hit.ends[-1] if hit else 0
+        if self._promises and held < find_longest(self._full, windows, hashes):
+            if hit:
+                hit.release()
+            self._promises.drop_all()
+            return hold_longest(self._full, windows, hashes)
+        return hit
+
+    def _pages_of(self, transfer: Any, transfers: list[Any]) -> Pages:
+        """Full pages go with all their ancestors. That chains them, and restores any that the cache
+        has lost, which SGLang would never offer again.
+        """
+        group, own = self.pools[transfer.name], transfer.device_indices.reshape(-1)
+        page_slots = len(own) // len(transfer.keys)
+        path = transfers if isinstance(transfers, _tree_hooks.NodeTransfers) else None
+        if path is None or group is not self._full:
+            return Pages(group, transfer.keys, lambda count: own[-count * page_slots :])
+
+        def slots(count: int) -> torch.Tensor:
+            return (own if count <= len(transfer.keys) else path.path_slots())[
+                -count * page_slots :
+            ]
+
+        return Pages(group, path.path_hashes(), slots)
+
+    def _ready_stream(self) -> Any:
+        """Behind the current stream and the forward pass. On the CPU both have ended."""
+        if self._stream is not None:
+            self.record_transfer_ready().wait(self._stream)
+        return self._stream
+
+    def _stop_fetch(self, attempt: Hashable) -> None:
+        if fetch := self._fetches.pop(attempt, None):
+            fetch.close()
+
+    def _quiesce(self) -> None:
+        for attempt in list(self._fetches):
+            self._stop_fetch(attempt)
+        self._promises.drop_all()
+        self._loads.reset()
+        self._backups.reset()
+
+
+def _by_name(transfers: list[Any]) -> dict[str, Any]:
+    return {each.name: each for each in transfers}
+
+
+def _covers(hit: Hit | None, hashes: Sequence[str]) -> bool:
+    return hit is not None and (hit.ends[-1], hit.last_hash) == (len(hashes), hashes[-1])
+
+
+def _check_modes(params: Any) -> None:
+    config = get_memory().unified_cache_external_linker_config or {}
+    modes = {
+        "pipeline parallelism": params.pp_size > 1,
+        "context parallelism": params.attn_cp_size > 1 or get_parallel().dcp_size > 1,
+        "HiSparse": get_memory().enable_hisparse,
+        "the load mode 'prefetch'": config.get("load_mode") == "prefetch",
+        "prefetch_async_lookup, which is for the load mode 'prefetch'": "prefetch_async_lookup"
+        in config,
+    }
+    for name, is_on in modes.items():
+        if is_on:
+            raise kvtier.InvalidArgumentError(f"KvtierLinker cannot be used with {name}")
