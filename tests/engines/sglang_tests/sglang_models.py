@@ -128,7 +128,7 @@ def windowed(full=(1, 3), window=(0, 2), has_draft=False, requests=None, page_si
     return Model(page_size, pool, buffers, 3 * page_size, requests, drafts)
 
 
-def stateful_requests(layers, **options):
+def stateful_requests(layers, is_tracked=False, **options):
     shape = Mamba2StateShape.create(
         tp_world_size=1,
         intermediate_size=32,
@@ -145,7 +145,8 @@ def stateful_requests(layers, **options):
         row_width=4096,
         cache_params=Mamba2CacheParams(shape=shape, layers=layers),
         mamba_layer_ids=layers,
-        enable_mamba_extra_buffer=False,
+        enable_mamba_extra_buffer=is_tracked,
+        enable_overlap_schedule=False,
         **PLAIN,
         **options,
     )
@@ -160,18 +161,18 @@ def state_buffers(requests):
     ]
 
 
-def recurrent(use_mla=False, **options):
-    requests = stateful_requests([0, 1, 3], **options)
+def recurrent(use_mla=False, page_size=1, **options):
+    requests = stateful_requests([0, 1, 3], is_tracked=page_size > 1, **options)
     pool = memory_pool.HybridLinearKVPool(
         full_attention_layer_ids=[2],
         mamba_pool=requests.mamba_pool,
         use_mla=use_mla,
-        **sized(1),
+        **sized(page_size),
         **HEADS,
         **LATENT,
     )
     buffers = buffers_of(pool.full_kv_pool, [2]) + state_buffers(requests)
-    return Model(1, pool, buffers, requests=requests)
+    return Model(page_size, pool, buffers, requests=requests)
 
 
 MODELS = {
@@ -193,6 +194,7 @@ MODELS = {
     "window": windowed,
     "window_draft": lambda: windowed(full=[3], window=[0, 1, 2], has_draft=True),
     "recurrent": recurrent,
+    "recurrent_paged": lambda: recurrent(page_size=64),
     "recurrent_mla": lambda: recurrent(use_mla=True),
     "recurrent_window": lambda: windowed([2], [0], requests=stateful_requests([1, 3]), page_size=1),
 }

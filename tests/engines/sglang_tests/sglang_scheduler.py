@@ -74,7 +74,9 @@ def in_context(method):
 
 
 class Scheduler:
-    def __init__(self, make_model, path, options, *, weights=0, group=None, linker=(), **arguments):
+    def __init__(
+        self, make_model, path, options, *, weights=0, group=None, linker=(), tree=(), **arguments
+    ):
         config = {"linker": "KvtierLinker", "linker_module_path": "kvtier.engines.sglang"}
         server_args = ServerArgs(
             model_path=path,
@@ -95,13 +97,15 @@ class Scheduler:
         ranks = runtime_context.SpawnRanks(world_rank=0)
         self.context = runtime_context.create_context(server_args, role="scheduler", ranks=ranks)
         self.weights, self.rank = weights, group.rank() if group else 0
-        self._start(make_model, server_args, group)
+        self._start(make_model, server_args, group, dict(tree))
 
     @in_context
-    def _start(self, make_model, server_args, group):
+    def _start(self, make_model, server_args, group, tree):
         self.model = model = make_model()
         self.page_size = model.page_size
         self.context.override("test", page_size=model.page_size)
+        is_tracked = getattr(model.requests, "enable_mamba_extra_buffer", False)
+        runtime_context.get_exec().mamba._set("enable_mamba_extra_buffer", is_tracked)
         kv_storage_of(model.requests, model.allocator).bind_window_retention(model.window, None)
         params = CacheInitParams(
             disable=False,
@@ -111,7 +115,9 @@ class Scheduler:
             sliding_window_size=model.window,
             tp_cache_group=group,
             attn_tp_cache_group=group,
+            enable_mamba_extra_buffer=is_tracked,
             **model.drafts,
+            **tree,
         )
         worker = SimpleNamespace(
             model_runner=SimpleNamespace(forward_stream=None),
@@ -209,8 +215,12 @@ class Scheduler:
             for number, buffer in enumerate(model.buffers):
                 if buffer.layer == layer:
                     self._wait_for(buffer)
-                    for request in requests:
-                        self._compute(request, number, buffer)
+                    for row, request in enumerate(requests):
+                        is_tracked = (
+                            batch.mamba_track_mask is not None and batch.mamba_track_mask[row]
+                        )
+                        track = int(batch.mamba_track_indices[row]) if is_tracked else None
+                        self._compute(request, number, buffer, track)
         assert self.tree.finish_external_linker_loads(list(requests)) == []
         for request in requests:
             request.output_ids.append(0)
@@ -271,7 +281,8 @@ class Scheduler:
         elif buffer.layer is not None:
             self.model.pool.get_key_buffer(buffer.layer)
 
-    def _compute(self, request, number, buffer):
+    def _compute(self, request, number, buffer, track):
+        """`track` is the slot for the state at the last boundary, if SGLang keeps that apart."""
         tokens, size, reused = request.origin_input_ids, self.page_size, request.prefix_len
 
         def content(end):
@@ -285,6 +296,8 @@ class Scheduler:
             if reused:
                 assert torch.equal(state, content(reused)), f"a wrong state in buffer {number}"
             state.copy_(content(len(tokens)))
+            if track is not None:
+                buffer.pages[track] = content(request.kv.mamba_last_track_seqlen)
             return
         slots = self.model.requests.req_to_token[request.kv.req_pool_idx, : len(tokens)].long()
         first = 0

@@ -1,6 +1,7 @@
 """SGLang's server on the CPU with the linker. Every reply is held against transformers'."""
 
 import json
+import os
 import signal
 
 from sglang_server import PROMPT_TOKENS, check_reply, make_model, make_prompts, serve
@@ -92,3 +93,24 @@ def test_an_engine_finds_its_store_after_a_restart(tmp_path, machine):
         assert sum(reply["num_retractions"] for reply in replies) > 0
         for prompt, reply in zip(prompts, replies, strict=True):
             check_reply(model, prompt, reply)
+
+
+def test_two_ranks(tmp_path, machine):
+    model, prompts = make_model(tmp_path / "model"), make_prompts(5)
+    host = machine.serve("--store", machine.disk(size="64MiB"), size="16MiB")
+    cores = sorted(os.sched_getaffinity(0))
+    variables = {
+        "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
+        # SGLang uses Gloo only where it finds no NCCL.
+        "SGLANG_NCCL_SO_PATH": str(tmp_path / "none"),
+    }
+    flags = ("--page-size", "16", "--tp-size", "2")
+    with linked(tmp_path, *flags, variables=variables, server=machine.socket) as server:
+        assert loaded(server, model, prompts) == [0] * 5
+        assert loaded(server, model, prompts) == [HIT] * 5
+        eventually(lambda: machine.pool()["stored_pages"] == 2 * 5 * HIT // 16)
+        machine.clear()
+        assert loaded(server, model, prompts) == [HIT] * 5
+        assert machine.pool()["fetched_pages"] == 2 * 5 * HIT // 16
+        host.end()
+        assert loaded(server, model, prompts) == [0] * 5

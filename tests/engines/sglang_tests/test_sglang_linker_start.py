@@ -46,6 +46,9 @@ def test_a_server_that_is_not_there(machine, start):
         ({"linker": {"load_mode": "prefetch"}}, "cannot be used with the load mode 'prefetch'"),
         ({"linker": {"prefetch_async_lookup": True}}, "cannot be used with prefetch_async_lookup"),
         ({"load_format": "flash_rl"}, "the load format is flash_rl; name them"),
+        ({"weight_cache_mode": "client"}, "they come from a weight cache; name them"),
+        ({"tree": {"pp_size": 2}}, "cannot be used with pipeline parallelism"),
+        ({"tree": {"attn_cp_size": 2}}, "cannot be used with context parallelism"),
     ],
 )
 def test_modes_that_are_not_served(machine, start, arguments, error):

@@ -28,7 +28,7 @@ _IRRELEVANT_ARGUMENTS = re.compile(
     r"|.*watermark.*|(sampling|grammar)_backend|.*_worker_num|allow(ed)?_.*|media_url_.*"
 )
 _IRRELEVANT_VARIABLES = re.compile(
-    r".*_(DIR|HOST|IP|LOG|LOGGING|PATH|PLUGINS|PORT|PROFILE|PROFILER|RANK|RUN_ID|TIMEOUT)(_.*)?"
+    r".*_(AFFINITY|BIND|DIR|HOST|IP|LOG|LOGGING|PLUGINS|PORT|PROFILE|RANK|RUN_ID|TIMEOUT)(_.*)?"
 )
 _EXECUTION_SECTIONS = ("features", "kernel", "mamba", "moe", "dllm", "deterministic")
 # With these the weights are what the model's path holds.
@@ -157,12 +157,17 @@ def _commit_of(repository: str, file: str, revision: str | None, folder: str | N
 
 
 def _name_weights(place: str, revision: str | None, load_format: str, started_ns: int) -> str:
-    if load_format not in _FILE_FORMATS:
-        raise kvtier.FailedPreconditionError(
-            f"kvtier cannot tell which weights were loaded: the load format is {load_format}; name "
-            'them with "model_version" in linker_extra_config'
+    model = runtime_context.get_model()
+    is_cached = model.weight_cache_mode == "client"
+    if is_cached or load_format not in _FILE_FORMATS:
+        cause = (
+            "they come from a weight cache" if is_cached else f"the load format is {load_format}"
         )
-    commit = _commit_of(place, "config.json", revision, runtime_context.get_model().download_dir)
+        raise kvtier.FailedPreconditionError(
+            f"kvtier cannot tell which weights were loaded: {cause}; name them with "
+            '"model_version" in linker_extra_config'
+        )
+    commit = _commit_of(place, "config.json", revision, model.download_dir)
     return _fingerprint.name_weights(place, commit, started_ns, "linker_extra_config")
 
 
