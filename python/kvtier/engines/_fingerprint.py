@@ -56,6 +56,11 @@ def content_of(path: Path) -> bytes:
     return digest_of(digests)
 
 
+def name_version(place: str, version: str) -> str:
+    """Copies of a folder may lie anywhere, but models of a hub differ whatever their version."""
+    return f"{'' if Path(place).exists() else place} version {version}"
+
+
 def name_weights(place: str, commit: str | None, started_ns: int, options_name: str) -> str:
     """Of the weights that were loaded after `started_ns`, from a path or from a hub's `commit`."""
     path = Path(place)

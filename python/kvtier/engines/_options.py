@@ -47,9 +47,10 @@ def read_count(options: Mapping[str, Any], name: str, *, is_bytes: bool) -> int:
     raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be a whole number")
 
 
-def read_eviction(options: Mapping[str, Any], *, only_chains: bool) -> Literal["learned", "lru"]:
-    # The learnt policy knows a conversation by its first pages, which a window leaves behind.
-    match options.get("eviction_policy", "learned" if only_chains else "lru"):
+def read_eviction(
+    options: Mapping[str, Any], default: str = "learned"
+) -> Literal["learned", "lru"]:
+    match options.get("eviction_policy", default):
         case "learned":
             return "learned"
         case "lru":

@@ -96,7 +96,7 @@ def test_weights_that_change_during_the_start_are_refused(on_server, folder, mon
         return 1 << 30
 
     monkeypatch.setattr("stand_in_worker.Worker.determine_available_memory", replace_weights)
-    with pytest.raises(kvtier.FailedPreconditionError, match="changed while vLLM started"):
+    with pytest.raises(kvtier.FailedPreconditionError, match="changed while the engine started"):
         on_server(folder=folder)
 
 

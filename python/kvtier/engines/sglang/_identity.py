@@ -117,7 +117,12 @@ def _describe(version: str | None) -> dict[str, Any]:
         },
         "model": [_placeless(config.hf_config.to_dict()), config.dtype, config.quantization],
         "sharding": [parallel.tp_size, parallel.attn_dp_size],
-        "weights": version or [_name_weights(*place, started_ns) for place in places],
+        "weights": [
+            _fingerprint.name_version(place[0], version)
+            if version
+            else _name_weights(*place, started_ns)
+            for place in places
+        ],
         "scales": model.quantization_param_path
         and _name_content(model.quantization_param_path, started_ns),
         # Their ids come from their names and paths. One that is loaded later gets a random id.

@@ -37,7 +37,8 @@ def connect(
     server = _options.read_server(options, (_BYTES, _BLOCKS)) or kvtier.PrivateServer(
         size=_size(options, sum(device_bytes), layouts[0].pool.pages),
         stores=_options.read_stores(options),
-        eviction=_options.read_eviction(options, only_chains=len(layouts) == 1),
+        # Each pool would learn alone, and might keep the windows of other requests than the rest.
+        eviction=_options.read_eviction(options, "learned" if len(layouts) == 1 else "lru"),
     )
     pools = [
         kvtier.PoolRequest(

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING, read_flag, read_stores, read_text
+from kvtier.engines._options import SHARING, read_flag, read_sharing
 from kvtier.engines.vllm import _options, _shared_spec
 from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading_config, checked
 
@@ -60,14 +60,11 @@ def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
     offloading = build_offloading_config(config, kv_cache_config)
     options = offloading.extra_config
     obstacle = _obstacle(config, offloading)
-    shares = read_text(options, "server") or read_stores(options)
+    shares = read_sharing(options)
     if shares and obstacle:
         raise kvtier.InvalidArgumentError(f"this engine can use no server or store: {obstacle}")
     read_flag(options, "weights_never_change")
-    for name in ("model_version", "weights_never_change"):
-        if name in options and not shares:
-            raise kvtier.InvalidArgumentError(f"{name} is set, but neither server nor store")
-    return bool(shares or (offloading.replicated_layout and not obstacle))
+    return shares or bool(offloading.replicated_layout and not obstacle)
 
 
 def _obstacle(config: Any, offloading: Any) -> str | None:

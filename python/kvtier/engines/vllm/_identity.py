@@ -153,18 +153,12 @@ class SharedIdentity(Identity):
         }
 
     def _name_weights(self, model: Any, version: str | None) -> str:
-        path = Path(model.model_weights or model.model)
+        place = model.model_weights or model.model
         if version:
-            return f"{'' if path.exists() else path} version {version}"
-        commit = getattr(model.revision, "resolved", None)
-        if path.exists() and not _fingerprint.changed_since(path, self._started_ns):
-            return _fingerprint.stamp_of(path).hex()
-        if not path.exists() and not model.model_weights and commit:
-            return f"{model.model}@{commit}"
-        cause = "changed while vLLM started" if path.exists() else "is no folder and has no commit"
-        raise kvtier.FailedPreconditionError(
-            f"kvtier cannot tell which weights were loaded: {path} {cause}; start again, or name "
-            'them with "model_version" in kv_connector_extra_config'
+            return _fingerprint.name_version(place, version)
+        commit = None if model.model_weights else getattr(model.revision, "resolved", None)
+        return _fingerprint.name_weights(
+            place, commit, self._started_ns, "kv_connector_extra_config"
         )
 
 

@@ -1,7 +1,7 @@
 """What kv_connector_extra_config says."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import kvtier
 from kvtier.engines._options import SHARING, read_count
@@ -63,15 +63,3 @@ def count_chunks(config: Any, block_bytes: int) -> int:
             f"{names[0]} is {size}; it must be at least {chunk_size}, for one chunk"
         )
     return size // chunk_size
-
-
-def choose_eviction(config: Any) -> Literal["learned", "lru"]:
-    match config.extra_config.get("eviction_policy", "learned"):
-        case "learned":
-            return "learned"
-        case "lru":
-            return "lru"
-        case other:
-            raise kvtier.InvalidArgumentError(
-                f'eviction_policy is {other!r}; it must be "learned" or "lru"'
-            )

@@ -3,7 +3,13 @@
 from typing import Any, NamedTuple
 
 import kvtier
-from kvtier.engines._options import read_stores, read_text
+from kvtier.engines._options import (
+    page_stride,
+    read_eviction,
+    read_server,
+    read_sharing,
+    read_stores,
+)
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._identity import Identity, SharedIdentity
 from kvtier.engines.vllm._interface import base, checked
@@ -39,7 +45,7 @@ class SharedSpec(base.OffloadingSpec):
         self._server = self._choose_server()
 
     def get_manager(self) -> Any:
-        shares = any(self.extra_config.get(name) for name in ("server", "store"))
+        shares = read_sharing(self.extra_config)
         identity = SharedIdentity(*self._engine) if shares else Identity()
         cache = self._connect(_MAX_EVENTS if self.config.enable_kv_cache_events else 0)
         return ChunkManager(cache, self.config, identity)
@@ -79,18 +85,11 @@ class SharedSpec(base.OffloadingSpec):
 
     def _choose_server(self) -> str | kvtier.PrivateServer:
         options = self.extra_config
-        if server := read_text(options, "server"):
-            for name in (*_options.SIZES, "store", "eviction_policy"):
-                if name in options:
-                    raise kvtier.InvalidArgumentError(
-                        f"both server and {name} are set; kvtier serve has a flag for it"
-                    )
+        if server := read_server(options, _options.SIZES):
             return server
-        page_bytes = self._shards * self._shard_bytes
-        # As a pool pads its pages.
-        stride = page_bytes if page_bytes < 1 << 16 else -(-page_bytes // 4096) * 4096
+        stride = page_stride(self._shards * self._shard_bytes)
         return kvtier.PrivateServer(
             size=_options.count_chunks(self.config, stride) * stride,
             stores=read_stores(options),
-            eviction=_options.choose_eviction(self.config),
+            eviction=read_eviction(options),
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import kvtier
+from kvtier.engines._options import read_eviction
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._identity import Identity
 from kvtier.engines.vllm._interface import base, checked
@@ -28,7 +29,7 @@ class KvtierSpec(base.OffloadingSpec):
                 raise kvtier.InvalidArgumentError(f"{name} is set; kvtier does not support it")
         block_bytes = config.worker_kv_bytes_per_block * config.parallel.world_size
         self._chunks = _options.count_chunks(config, block_bytes)
-        self._eviction = _options.choose_eviction(config)
+        self._eviction = read_eviction(self.extra_config)
 
     @classmethod
     def build_metric_definitions(cls, extra_config: Mapping[str, Any]) -> dict[str, Any]:
