@@ -194,7 +194,7 @@ class Scheduler:
         self.tree.finish(request.cache_request_handle, CacheRequestOutcome.ABORT)
 
     @in_context
-    def forward(self, *requests):
+    def forward(self, *requests, generates=True):
         """Runs admitted requests as one batch, and finishes them."""
         model = self.model
         batch = ScheduleBatch.init_new(
@@ -205,7 +205,9 @@ class Scheduler:
             self.config,
             SpeculativeAlgorithm.NONE,
         )
-        self.tree.linker.layer_done_counter.set_consumer(self.tree.ready_to_load_host_cache())
+        consumer = self.tree.ready_to_load_host_cache()
+        if generates:
+            self.tree.linker.layer_done_counter.set_consumer(consumer)
         batch.prepare_for_extend()
         if batch.mamba_cow_src_indices is not None:
             model.requests.mamba_pool.copy_from(
@@ -228,9 +230,13 @@ class Scheduler:
             release_kv_cache(request, self.tree, checkpoint=True)
 
     @in_context
+    def poll(self):
+        """As in each of the scheduler's steps."""
+        self.tree.check_hicache_events()
+
     def settle(self):
         def has_settled():
-            self.tree.check_hicache_events()
+            self.poll()
             return not self.tree.linker.pending_offloads
 
         eventually(has_settled)

@@ -47,6 +47,7 @@ DIFFERENCES = {
         "model": lambda: plain(mha_pool(4, 3), mtp_draft_device_pools=(mha_pool(4, 1),))
     },
     "adapter": lambda folder: adapter(folder, "a"),
+    "reductions": lambda _: {"disable_custom_all_reduce": True},
 }
 
 
@@ -58,12 +59,16 @@ def test_engines_that_differ_share_nothing(machine, start, tmp_path, difference)
     assert request.host_hit_length == 0
 
 
-def test_a_variable_of_sglangs_counts_unless_it_names_a_place(start, monkeypatch):
+@pytest.mark.parametrize(
+    "variable",
+    [("SGLANG_MAMBA_CONV_DTYPE", "float16"), ("SGLANG_OPT_USE_INKLING_FUSED_LOG_TAU", "0")],
+)
+def test_a_variable_of_sglangs_counts_unless_it_names_a_place(start, monkeypatch, variable):
     assert hit(start()) == 0
     monkeypatch.setenv("SGLANG_RUN_ID", "another")
     monkeypatch.setenv("SGLANG_SERVICE_OF_A_CLUSTER", "1")
     assert hit(start(port=1234, random_seed=5, max_running_requests=7)) == 32
-    monkeypatch.setenv("SGLANG_MAMBA_CONV_DTYPE", "float16")
+    monkeypatch.setenv(*variable)
     assert hit(start(weights="other")) == 0
 
 

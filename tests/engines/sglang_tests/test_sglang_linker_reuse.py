@@ -72,6 +72,16 @@ def test_the_forward_pass_waits_for_each_layer_of_a_batch(machine, start, late_l
     assert len(late_loads) == len(engine.linker.pools)
 
 
+def test_an_embedding_model_waits_for_its_load(machine, start, late_loads):
+    machine.serve(pages=64)
+    engine = start()
+    engine.run(prompt(1, 32))
+    engine.empty_device()
+    request = engine.promise(prompt(1, 33))
+    assert engine.admit(request) == 32
+    engine.forward(request, generates=False)
+
+
 def test_a_layer_waits_for_no_later_one(machine, start, late_loads):
     machine.serve(size="1MiB")
     engine = start(windowed)
@@ -96,6 +106,31 @@ def test_a_window_is_loaded_without_the_pages_before_it(machine, start):
     machine.clear()
     assert engine.run_afresh(prompt(1, 81)) == 80
     assert machine.pool()["fetched_pages"] == 20 + 3
+
+
+@pytest.mark.parametrize("model", [windowed, recurrent])
+def test_windows_and_states_are_fetched_while_a_request_is_far_back_in_the_queue(
+    machine, start, model
+):
+    machine.serve("--store", machine.disk(), size="4MiB")
+    engine = start(model, linker={"prefetch_policy": "best_effort"})
+    engine.run(prompt(1, 32))
+    engine.empty_device()
+    clear(machine)
+    request = engine.queue(prompt(1, 40))
+    eventually(lambda: engine.poll() or engine.look_up(request) == 32)
+
+
+def test_what_the_device_has_is_not_fetched(machine, start):
+    machine.serve("--store", machine.disk(), pages=64)
+    engine = start()
+    engine.run(prompt(1, 40))
+    start().run(prompt(1, 60))
+    clear(machine)
+    assert engine.run(prompt(1, 41)) == 0
+    assert machine.pool()["fetched_pages"] == 0
+    assert engine.run(prompt(1, 61)) == 20
+    assert machine.pool()["fetched_pages"] == 1 + 5
 
 
 @pytest.mark.parametrize("place", ["memory", "disk"])

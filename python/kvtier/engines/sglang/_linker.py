@@ -92,6 +92,11 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         if self._may_have_stores and (pages := hashes()):
             self._fetches[attempt] = Fetch(self._full, self._others, pages)
 
+    def on_step(self) -> None:
+        """SGLang asks only about the requests that it could run, so this serves the others."""
+        for fetch in self._fetches.values() if self._others else ():
+            fetch.is_done()
+
     def may_admit(self, attempt: Hashable) -> bool:
         fetch = self._fetches.get(attempt)
         if fetch and self.prefetch_policy != "best_effort":

@@ -81,6 +81,8 @@ class Loads:
         except kvtier.Error as error:
             _LOGGER.error("kvtier cannot start a load: %s", error)
         self._last_index += 1
+        # SGLang launches this batch next, but tells so only for a model that generates.
+        self._consumer = self._last_index
         self._batches[self._last_index] = _Batch(
             [load.hit for load in loads], transfers, len(transfers) == len(lists)
         )

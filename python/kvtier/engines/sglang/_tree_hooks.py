@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.session.streaming_session import is_virtual_node
@@ -30,10 +31,14 @@ _UPDATES = (
 
 
 class Listener(ABC):
-    """All ranks get the same calls in the same order. Hashes start at a request's first page."""
+    """All ranks get the same calls in the same order."""
 
     @abstractmethod
-    def on_queued(self, attempt: Hashable, hashes: Callable[[], Sequence[str]]) -> None: ...
+    def on_queued(self, attempt: Hashable, hashes: Callable[[], Sequence[str]]) -> None:
+        """The hashes start at the device's last page of it. There are none if it lacks none."""
+
+    @abstractmethod
+    def on_step(self) -> None: ...
 
     @abstractmethod
     def may_admit(self, attempt: Hashable) -> bool: ...
@@ -42,7 +47,8 @@ class Listener(ABC):
     def on_dropped(self, attempt: Hashable, rid: str) -> None: ...
 
     @abstractmethod
-    def on_finished(self, hashes: Sequence[str]) -> None: ...
+    def on_finished(self, hashes: Sequence[str]) -> None:
+        """The hashes start at the request's first page."""
 
 
 class NodeTransfers(list[Any]):
@@ -66,6 +72,7 @@ def install() -> None:
     """Raises AttributeError, ImportError or TypeError for an SGLang with other methods."""
     hooks: dict[str, Callable[..., Any]] = {
         f"{_WRAPPER}.prefetch": _queue,
+        f"{_WRAPPER}.check_prefetch_events": _step,
         f"{_WRAPPER}.release_request": _drop,
         f"{_WRAPPER}._offload_node": _offload,
         f"{_TREE}.check_prefetch_progress": _may_admit,
@@ -99,8 +106,8 @@ def _path_hashes(tree: Any, node: Any) -> list[str]:
     return [*tree.get_prefix_hash_values(node), *tree.tree_core.get_hash_values(node)]
 
 
-def _request_hashes(tree: Any, req: Any) -> list[str]:
-    """Of the pages that could be hits."""
+def _wanted_hashes(tree: Any, req: Any) -> list[str]:
+    """The device's last page comes first, so that the host chains the others to it."""
     tokens = req.origin_input_ids + req.output_ids
     key = RadixKey.from_req(
         req,
@@ -108,13 +115,24 @@ def _request_hashes(tree: Any, req: Any) -> list[str]:
         is_bigram=tree.tree_core.is_eagle,
         limit=req._compute_max_prefix_len(len(tokens)),
     ).page_aligned(tree.page_size)
-    return list(get_storage_hash_str(key, page_size=tree.page_size)) if len(key) else []
+    # Without a request, SGLang asks no linker.
+    on_device = tree.match_prefix(MatchPrefixParams(key=key)).device_prefix_len
+    if on_device == len(key):
+        return []
+    hashes = list(get_storage_hash_str(key, page_size=tree.page_size))
+    return hashes[max(0, on_device // tree.page_size - 1) :]
 
 
 def _queue(original: Callable[..., None], wrapper: Any, req: Any) -> None:
     original(wrapper, req)
     if (listener := _listener(wrapper)) and wrapper.cache.probes_external_store():
-        listener.on_queued(req.cache_request_handle, lambda: _request_hashes(wrapper.cache, req))
+        listener.on_queued(req.cache_request_handle, lambda: _wanted_hashes(wrapper.cache, req))
+
+
+def _step(original: Callable[..., None], wrapper: Any) -> None:
+    original(wrapper)
+    if listener := _listener(wrapper):
+        listener.on_step()
 
 
 def _drop(original: Callable[..., None], wrapper: Any, request: Any) -> None:
