@@ -8,6 +8,8 @@ import kvtier
 from kvtier._core import _read_bytes
 
 SHARING = ("server", "store", "model_version", "weights_never_change")
+# HostCache's limit.
+MOST_KEYS_IN_A_CALL = 1 << 20
 
 
 def read_flag(options: Mapping[str, Any], name: str) -> bool:
@@ -47,10 +49,8 @@ def read_count(options: Mapping[str, Any], name: str, *, is_bytes: bool) -> int:
     raise kvtier.InvalidArgumentError(f"{name} is {value!r}; it must be a whole number")
 
 
-def read_eviction(
-    options: Mapping[str, Any], default: str = "learned"
-) -> Literal["learned", "lru"]:
-    match options.get("eviction_policy", default):
+def read_eviction(options: Mapping[str, Any]) -> Literal["learned", "lru"]:
+    match options.get("eviction_policy", "learned"):
         case "learned":
             return "learned"
         case "lru":

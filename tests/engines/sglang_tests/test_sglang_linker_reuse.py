@@ -1,5 +1,7 @@
 """Hits through the linker, for each kind of pool. The forward pass checks every reused byte."""
 
+from itertools import cycle, islice
+
 import pytest
 from sglang_models import LAYERS, MODELS, mha, recurrent, windowed
 from sglang_scheduler import cached_pages, clear, held_pages, prompt
@@ -168,6 +170,28 @@ def test_eviction_takes_a_conversation_from_its_end(machine, start):
         engine.run(prompt(1, 16 * turn))
     assert other.write([bytes([n]) * 32 for n in range(6)]) == 6
     assert engine.run_afresh(prompt(1, 65)) == 40
+
+
+@pytest.mark.parametrize(
+    ("model", "pages"), [("mha", 40), ("window", 40), ("window_draft", 40), ("recurrent", 56)]
+)
+def test_the_default_policy_learns_to_keep_part_of_a_loop(start, model, pages):
+    """LRU keeps nothing of a loop that does not fit."""
+
+    def late_hits(requests, **policy):
+        engine = start(MODELS[model], {"cpu_blocks_to_use": pages, **policy})
+        hits = []
+        for topic in islice(cycle(range(30)), requests):
+            # A state is kept only where a prompt ends, and a hit needs one more token.
+            tokens = prompt(topic, 2 * engine.page_size)
+            if engine.promise([*tokens, 999]).host_hit_length:
+                tokens.append(999)
+            hits.append(engine.run(tokens) > 0)
+            engine.empty_device()
+        return sum(hits[-150:])
+
+    assert late_hits(150, eviction_policy="lru") == 0
+    assert late_hits(900) > 40
 
 
 def test_a_hit_on_the_device_keeps_its_host_pages_warm(machine, start):

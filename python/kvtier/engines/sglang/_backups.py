@@ -111,8 +111,6 @@ class Backups:
             places.update(zip(positions, zip(fresh.keys, fresh.pages, strict=True), strict=True))
             if is_last_attempt or fresh.unplaced == 0 or not self._make_room():
                 break
-        if group.window is not None:
-            group.cache.touch(keys[-group.window :])
         return dict(sorted(places.items())), fresh.unplaced
 
 

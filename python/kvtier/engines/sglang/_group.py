@@ -1,7 +1,7 @@
 """One of the tree's pools, on the device and in the host cache."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 import kvtier
 from kvtier.engines._fingerprint import digest_of
+from kvtier.engines._options import MOST_KEYS_IN_A_CALL
 from kvtier.engines.sglang._identity import Identity
 
 # SGLang's names for the pools that have indices of their own.
@@ -83,3 +84,20 @@ class Group:
     def close(self) -> None:
         for part in (self._engine, self._host, self._layout.pool, self.cache):
             part.close()
+
+
+def report_use(groups: Iterable[Group], hashes: Sequence[str]) -> None:
+    """Tells each of the server's pools of one request. Groups with equal pages share a pool."""
+    by_size: dict[int, list[Group]] = {}
+    for group in groups:
+        by_size.setdefault(group.cache.page_bytes, []).append(group)
+    for sharing in by_size.values():
+        first = sharing[0]
+        leading = hashes[: MOST_KEYS_IN_A_CALL // len(sharing)]
+        if len(sharing) == 1 and first.window is None:
+            first.cache.touch(first.keys(leading))
+        else:
+            first.cache.touch_groups(
+                kvtier.GroupKeys(keys=group.keys(leading), window=group.window or 0)
+                for group in sharing
+            )

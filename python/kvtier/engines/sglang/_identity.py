@@ -31,7 +31,16 @@ _IRRELEVANT_VARIABLES = re.compile(
     r"(?!SGLANG_OPT_)"  # These choose kernels, whatever else their names say.
     r".*_(AFFINITY|BIND|DIR|HOST|IP|LOG|LOGGING|PLUGINS|PORT|PROFILE|RANK|RUN_ID|TIMEOUT)(_.*)?"
 )
-_EXECUTION_SECTIONS = ("features", "kernel", "mamba", "moe", "dllm", "deterministic", "comm", "overlap")
+_EXECUTION_SECTIONS = (
+    "features",
+    "kernel",
+    "mamba",
+    "moe",
+    "dllm",
+    "deterministic",
+    "comm",
+    "overlap",
+)
 # With these the weights are what the model's path holds.
 _FILE_FORMATS = (
     *("auto", "bitsandbytes", "dummy", "fastsafetensors", "gguf", "instanttensor", "layered"),

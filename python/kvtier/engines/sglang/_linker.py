@@ -14,7 +14,7 @@ from kvtier.engines._options import read_sharing
 from kvtier.engines.sglang import _interface, _options, _pools, _tree_hooks
 from kvtier.engines.sglang._backups import Backups, Pages
 from kvtier.engines.sglang._fetch import Fetch
-from kvtier.engines.sglang._group import FULL, Group
+from kvtier.engines.sglang._group import FULL, Group, report_use
 from kvtier.engines.sglang._hits import Hit, Promises, find_longest, hold_longest
 from kvtier.engines.sglang._identity import Identity
 from kvtier.engines.sglang._loads import Loads
@@ -111,9 +111,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         self._promises.drop(rid)
 
     def on_finished(self, hashes: Sequence[str]) -> None:
-        self._full.cache.touch(self._full.keys(hashes))
-        for group in self._others:
-            group.cache.touch(group.keys(hashes[-(group.window or 0) :]))
+        report_use(self.pools.values(), hashes)
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
         self._promises.drop(rid)

@@ -100,9 +100,6 @@ class Loads:
                 _LOGGER.error("a load by kvtier has failed: %s", error)
                 has_landed = False
         for hit in batch.hits:
-            for part in hit.parts:
-                if part.group.window is not None:
-                    part.group.cache.touch(part.keys)
             hit.release()
         return has_landed
 

@@ -37,8 +37,7 @@ def connect(
     server = _options.read_server(options, (_BYTES, _BLOCKS)) or kvtier.PrivateServer(
         size=_size(options, sum(device_bytes), layouts[0].pool.pages),
         stores=_options.read_stores(options),
-        # Each pool would learn alone, and might keep the windows of other requests than the rest.
-        eviction=_options.read_eviction(options, "learned" if len(layouts) == 1 else "lru"),
+        eviction=_options.read_eviction(options),
     )
     pools = [
         kvtier.PoolRequest(

@@ -12,9 +12,8 @@ from kvtier.engines.vllm._private_cache import Cache, PrivateCache
 from kvtier.engines.vllm._reports import EventFeed, Metrics
 from kvtier.engines.vllm._request import RequestKeys, groups_of
 from kvtier.engines.vllm._retention import Retention
+from kvtier.engines._options import MOST_KEYS_IN_A_CALL
 from kvtier.engines.vllm._search import Search
-
-_MOST_KEYS_IN_A_CALL = 1 << 20
 
 
 @dataclass
@@ -75,7 +74,7 @@ class ChunkManager(base.OffloadingManager):
         request = req_context.get_state(_Request)
         request.search.stop_fetches()
         groups = request.keys.by_group()
-        while sum(len(group.keys) for group in groups) > _MOST_KEYS_IN_A_CALL:
+        while sum(len(group.keys) for group in groups) > MOST_KEYS_IN_A_CALL:
             groups.pop()
         if len(groups) == 1 and not groups[0].window:
             self._cache.touch(groups[0].keys)
