@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kvtier.engines._options import MOST_KEYS_IN_A_CALL
 from kvtier.engines.vllm._identity import Identity
 from kvtier.engines.vllm._interface import CacheHitSource, base, checked, request_of
 from kvtier.engines.vllm._placement import Placement
@@ -12,7 +13,6 @@ from kvtier.engines.vllm._private_cache import Cache, PrivateCache
 from kvtier.engines.vllm._reports import EventFeed, Metrics
 from kvtier.engines.vllm._request import RequestKeys, groups_of
 from kvtier.engines.vllm._retention import Retention
-from kvtier.engines._options import MOST_KEYS_IN_A_CALL
 from kvtier.engines.vllm._search import Search
 
 
