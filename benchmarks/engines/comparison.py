@@ -31,7 +31,7 @@ class Side(Generic[D]):
 
 @dataclass(frozen=True)
 class Line:
-    """The side "kvtier" against the highest of `baselines`, in their figures or `part` of them."""
+    """The side "kvtier" against the best of `baselines`, in their figures or `part` of them."""
 
     name: str
     unit: str
@@ -113,7 +113,7 @@ def compare(line: Line, results: Mapping[str, Figures]) -> Figures:
         sides = {label: side[line.part] for label, side in sides.items()}
     value = sides["kvtier"]["value"]
     labels = {sides[label]["value"]: label for label in line.baselines}
-    baseline = max(labels)
+    baseline = min(labels) if line.unit == "ms" else max(labels)
     return {
         "case": line.name,
         "value": round(value, 3),

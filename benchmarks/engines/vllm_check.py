@@ -1,21 +1,17 @@
 """Checks in vllm serve that a reply does not depend on the tier that its prompt came from."""
 
-import argparse
-import contextlib
 import json
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-import models
-from harness import Run, add_run_flags, describe, open_run, positive
+from checks import Variant, make_parser, run_checks
+from harness import Run
 from kvtier_server import KvtierServer
+from scenarios import PROMPT_TOKENS, disk, host, replica, spoilt
 from vllm_deployment import shared_transfer
 from vllm_engine import VllmEngine, add_engine_flags, engine_flags
-from vllm_scenarios import PROMPT_TOKENS, SCENARIOS, Rig
+from vllm_preemption import preemption
 
-_HOST_BYTES = 512 << 20
 _FLAGS = (
     "--block-size=16",
     f"--max-model-len={2 * PROMPT_TOKENS}",
@@ -29,14 +25,6 @@ _NGRAM = {
     "prompt_lookup_max": 3,
 }
 
-
-@dataclass(frozen=True)
-class Variant:
-    model: str
-    flags: tuple[str, ...] = ()
-    speculates: bool = False
-
-
 VARIANTS = {
     "gqa": Variant("tiny"),
     "fp8": Variant("tiny", ("--kv-cache-dtype=fp8",)),
@@ -48,53 +36,18 @@ VARIANTS = {
 }
 
 
-def check(run: Run, name: str, common_flags: Sequence[str]) -> None:
-    """Writes a line for the start, and if that succeeds one for each scenario."""
-    with contextlib.ExitStack() as stack:
-        try:
-            rig = _start(run, name, common_flags, stack)
-            run.report({"check": f"vllm/{name}/start", **rig.engine.probe("describe_engine")})
-        except Exception as error:
-            run.report({"check": f"vllm/{name}/start", "error": describe(error)})
-            return
-        for title, scenario in SCENARIOS.items():
-            try:
-                figures = scenario(rig)
-            except Exception as error:
-                figures = {"error": describe(error)}
-            run.report({"check": f"vllm/{name}/{title}", **figures})
-
-
-def _start(run: Run, name: str, common_flags: Sequence[str], stack: contextlib.ExitStack) -> Rig:
-    variant = VARIANTS[name]
-    store = f"{(run.scratch / name).as_uri()}?size={2 * _HOST_BYTES}"
-    server = KvtierServer(run, name, _HOST_BYTES, [store])
-    stack.callback(server.close)
-    server.wait_until_ready()
-    flags, transfer = (*_FLAGS, *variant.flags, *common_flags), shared_transfer(server)
-    engines = []
-    for replica in range(2):
-        engines.append(VllmEngine(run, f"{name}-{replica}", variant.model, flags, transfer))
-        stack.callback(engines[-1].kill)
-    for engine in engines:
-        engine.wait_until_warm(PROMPT_TOKENS)
-    return Rig(server, engines[0], engines[1], variant.speculates)
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_run_flags(parser)
-    add = parser.add_argument
-    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="(default: all)")
-    add("--at-once", type=positive, default=len(VARIANTS), help="variants, of two engines each")
+    parser = make_parser(__doc__, VARIANTS)
     add_engine_flags(parser)
     args = parser.parse_args()
 
-    with open_run(args) as run, ThreadPoolExecutor(args.at_once) as pool:
-        models.write_models(run.scratch / "models")
-        flags = engine_flags(args)
-        list(pool.map(lambda name: check(run, name, flags), dict.fromkeys(args.variants)))
-    return int(run.failed)
+    def start(
+        run: Run, name: str, model: str, flags: Sequence[str], server: KvtierServer
+    ) -> VllmEngine:
+        flags = (*_FLAGS, *flags, *engine_flags(args))
+        return VllmEngine(run, name, model, flags, shared_transfer(server))
+
+    return run_checks(args, "vllm", VARIANTS, start, (host, disk, replica, preemption, spoilt))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,10 @@
 """vLLM's replicas with one kind of host tier."""
 
-from dataclasses import dataclass
-
-import models
-from harness import Failure, Figures, Run
+from deployment import Replicas
+from harness import Figures
 from interfaces import PAGE_TOKENS
 from kvtier_server import KvtierServer
 from vllm_engine import VllmEngine
-
-# Longer than one step's prefill.
-_WARM_UP_TOKENS = 9216
 
 
 def shared_transfer(server: KvtierServer) -> Figures:
@@ -25,43 +20,13 @@ def _own(**options: object) -> Figures:
     return {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": options}
 
 
-@dataclass(frozen=True)
-class VllmSetup:
-    """`host_pages` are of all replicas together.
-
-    `tier` is "kvtier" (private pools), "server" (one kvtier serve), "none", or vLLM's own: "vllm"
-    (its defaults), "disk", or the name of an eviction policy.
+class VllmDeployment(Replicas[VllmEngine]):
+    """Its further tiers are "kvtier" (private pools), and vLLM's own: "vllm" (its defaults),
+    "disk", or the name of an eviction policy.
     """
 
-    run: Run
-    model: str
-    flags: tuple[str, ...]
-    tier: str
-    device_pages: int
-    host_pages: int
-    replicas: int = 1
-
-    def deploy(self) -> "VllmDeployment":
-        return VllmDeployment(self)
-
-
-class VllmDeployment:
-    """A `Deployment`."""
-
-    def __init__(self, setup: VllmSetup) -> None:
-        self.engines: list[VllmEngine] = []
-        self.token_bytes = models.token_bytes(setup.model)
-        self.run = setup.run
-        self._setup = setup
-        self._name = f"{setup.tier}-{setup.host_pages}"
-        self._page_bytes = PAGE_TOKENS * self.token_bytes
-        self._server: KvtierServer | None = None
-
-    def launch(self) -> None:
+    def _start_engine(self, name: str) -> VllmEngine:
         setup = self._setup
-        if setup.tier == "server" and not self._server:
-            self._server = KvtierServer(self.run, self._name, setup.host_pages * self._page_bytes)
-            self._server.wait_until_ready()
         blocks = setup.device_pages + 1  # vLLM keeps one for padding
         flags = (
             f"--block-size={PAGE_TOKENS}",
@@ -71,35 +36,10 @@ class VllmDeployment:
             f"--kv-cache-memory-bytes={blocks * self._page_bytes}",
             *setup.flags,
         )
-        for replica in range(setup.replicas):
-            name = f"{self._name}-{replica}"
-            self.engines.append(VllmEngine(self.run, name, setup.model, flags, self._transfer()))
+        return VllmEngine(self.run, name, setup.model, flags, self._transfer())
 
-    def wait_until_warm(self) -> None:
-        for engine in self.engines:
-            engine.wait_until_warm(_WARM_UP_TOKENS)
-            page_bytes = engine.probe("describe_engine")["page_bytes"]
-            if page_bytes != self._page_bytes:
-                raise Failure(f"a page has {page_bytes} bytes, and the sizes count on other pages")
-        if self._server and (pages := self._server.pool()["pages"]) != self._setup.host_pages:
-            raise Failure(f"the server has {pages} pages, not {self._setup.host_pages}")
-
-    def kill_engines(self) -> None:
-        while self.engines:
-            self.engines.pop().kill()
-
-    def clear(self) -> None:
-        for engine in self.engines:
-            engine.forget_device_cache(host=True)
-            engine.counters()  # a step ends the reset
-        if self._server:
-            self._server.clear()
-
-    def close(self) -> None:
-        self.kill_engines()
-        if self._server:
-            self._server.close()
-            self._server = None
+    def _expected(self) -> Figures:
+        return {"page_bytes": self._page_bytes}
 
     def _transfer(self) -> Figures | None:
         if self._server:

@@ -1,39 +1,18 @@
-"""Random weights that are equal in every process, and with which the KV shapes the reply.
+"""Makes vLLM's dummy loader draw the weights of weights.py."""
 
-vLLM's own dummy weights are within 0.001 of zero, and hide a wrong page.
-"""
-
-import zlib
 from typing import Any
 
-import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from weights import draw_weights
 
 
 class _Loader(DummyModelLoader):
     # Layers derive other tensors from their weights after this, so a later draw would not do.
     def load_weights(self, model: Any, model_config: Any) -> None:
-        weights = dict(model.named_parameters())
-        # As the head too, large embeddings would repeat the last token with certainty.
-        is_tied = not any("lm_head" in name for name in weights)
-        for name, weight in weights.items():
-            _draw(name, weight.data, is_large="embed_tokens" in name and not is_tied)
+        draw_weights(model)
 
 
 def replace_dummy_loader() -> None:
     register_model_loader("dummy")(_Loader)
-
-
-def _draw(name: str, weight: Any, *, is_large: bool) -> None:
-    if weight.dim() == 0:  # a scale, whose initial value asks for the default
-        return
-    if weight.dim() > 1:
-        gain = 2 if "qkv_proj" in name else 1  # sharpens attention
-        deviation = 1 if is_large else gain * weight.shape[-1] ** -0.5
-        generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
-        weight.normal_(std=deviation, generator=generator)
-    elif name.endswith(".A"):  # Mamba's decay, slow enough for the state to matter
-        weight.fill_(-0.05)
-    else:
-        weight.fill_(0 if name.endswith("bias") else 1)

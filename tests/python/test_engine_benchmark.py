@@ -86,6 +86,7 @@ def test_the_baseline_is_the_best_policy():
     results = {"kvtier": {"value": 6}, "lru": {"value": 4}, "arc": {"value": 3}}
     line = compare(Line("agents", "requests/s", ["lru", "arc"]), results)
     assert (line["baseline"], line["against"], line["ratio"]) == (4, "lru", 1.5)
+    assert compare(Line("ttft", "ms", ["lru", "arc"]), results)["against"] == "arc"
 
 
 def test_cases_share_engines_and_are_split_only_if_they_must_be():
