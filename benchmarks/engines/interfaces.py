@@ -37,7 +37,7 @@ class Engine(Protocol):
         """Waits until the tiers have ended their writes.
 
         The totals include the tokens of hits on the `device`, `host` and `disk`, and `load_bytes`
-        and `store_bytes`.
+        and `store_bytes`. If those count stores that were only begun, there is `failed_stores`.
         """
 
 

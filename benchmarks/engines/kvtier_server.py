@@ -36,6 +36,10 @@ class KvtierServer:
         pool: Figures = self._must("status")["pools"][0]
         return pool
 
+    def fetched_pages(self) -> int:
+        """From the stores, so far."""
+        return sum(pool["fetched_pages"] for pool in self._must("status")["pools"])
+
     def wait_for_stores(self) -> None:
         def has_written() -> bool:
             status = self._must("status")

@@ -40,6 +40,14 @@ MODELS: dict[str, Config] = {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "sliding_window": 128,
     },
+    # Windows in every other layer, for SGLang, whose Mistral has none.
+    "gemma": _TINY
+    | {
+        "architectures": ["Gemma2ForCausalLM"],
+        "model_type": "gemma2",
+        "sliding_window": 128,
+        "tie_word_embeddings": True,
+    },
     "mla": _TINY
     | {
         "architectures": ["DeepseekV2ForCausalLM"],
@@ -70,6 +78,9 @@ MODELS: dict[str, Config] = {
         "num_local_experts": 0,
         "position_embedding_type": "rope",
         "attention_multiplier": 128**-0.5,
+        # The defaults of transformers, which are not SGLang's.
+        **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0),
+        "shared_intermediate_size": 1024,
         "mamba_n_heads": 16,
         "mamba_d_head": 64,
         "mamba_d_state": 64,

@@ -138,7 +138,10 @@ def misses(deployment: Deployment, *, stores: bool, rounds: int = 6) -> Rounds:
         if any(answer.cached for answer in answers):
             raise Failure("a new request had a hit")
     new_bytes = (1 + rounds) * count * tokens * deployment.token_bytes
-    stored = (engine.counters() - before)["store_bytes"] / new_bytes
+    moved = engine.counters() - before
+    if moved["failed_stores"]:
+        raise Failure(f"{moved['failed_stores']} stores failed")
+    stored = moved["store_bytes"] / new_bytes
     if stores and stored < 0.99:
         raise Failure(f"the host tier stored only {stored:.1%} of the prompts")
     return _median(rates[1:]) | {"stored_share": round(stored, 4)}

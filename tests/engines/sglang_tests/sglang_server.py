@@ -32,12 +32,12 @@ def register():
 """
 
 
-def install_unpinned(folder):
-    (folder / "unpinned.py").write_text(UNPINNED)
-    info = folder / "unpinned-0.dist-info"
+def install_plugin(folder, name, source):
+    (folder / f"{name}.py").write_text(source)
+    info = folder / f"{name}-0.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Name: unpinned\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nunpinned = unpinned:register\n")
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{name} = {name}:register\n")
 
 
 def make_model(path):
@@ -94,7 +94,7 @@ class Server:
 def serve(parent, flags, **variables):
     """Serves `parent / "model"`, and kills the server at the end."""
     folder = Path(tempfile.mkdtemp(dir=parent))
-    install_unpinned(folder)
+    install_plugin(folder, "unpinned", UNPINNED)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = f"""-m sglang.launch_server --model-path model --dtype float32 --skip-tokenizer-init

@@ -1,0 +1,49 @@
+"""Measures kvtier's linker inside SGLang, against HiCache. README.md has the method."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+import cases
+from comparison import Case
+from deployment import ReplicaSetup
+from harness import Run
+from load import Request
+from sglang_deployment import WORDS, SglangDeployment
+
+_POLICIES = ("lru+write_back", "slru+write_back")
+
+
+def make_case(
+    name: str, run: Run, args: argparse.Namespace, trace: Sequence[Request]
+) -> Case[SglangDeployment]:
+    contest = cases.Contest[SglangDeployment](
+        "sglang",
+        partial(ReplicaSetup, SglangDeployment, run, args.model, tuple(args.sglang_flags)),
+        # Nothing empties a private server between cases: a flush only hides its pages.
+        kvtier="server",
+        own=("hicache", "direct"),
+        disks=("file", "fast_file"),
+        policies=args.policies or _POLICIES,
+    )
+    return cases.make_case(name, contest, trace)
+
+
+def _tier(name: str) -> str:
+    if not set(name.split("+")) <= WORDS.keys():
+        raise argparse.ArgumentTypeError(f"{name} is not {', '.join(WORDS)}, or several with +")
+    return name
+
+
+def main() -> int:
+    command = cases.Command(__doc__)
+    add = command.parser.add_argument
+    add("--policies", nargs="+", type=_tier, help=f"HiCache's (default: {' '.join(_POLICIES)})")
+    add("sglang_flags", nargs="*", help="after --, flags for every SGLang server")
+    args = command.parser.parse_args()
+    return command.run(args, make_case, {"flags": args.sglang_flags})
+
+
+if __name__ == "__main__":
+    sys.exit(main())
