@@ -45,6 +45,8 @@ MODELS: dict[str, Config] = {
     | {
         "architectures": ["Gemma2ForCausalLM"],
         "model_type": "gemma2",
+        "hidden_act": "gelu_pytorch_tanh",
+        "final_logit_softcapping": None,
         "sliding_window": 128,
         "tie_word_embeddings": True,
     },
@@ -53,6 +55,7 @@ MODELS: dict[str, Config] = {
         "architectures": ["DeepseekV2ForCausalLM"],
         "model_type": "deepseek_v2",
         "first_k_dense_replace": 4,  # no experts
+        "moe_layer_freq": 1,
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
         "head_dim": 64,

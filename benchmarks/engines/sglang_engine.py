@@ -140,6 +140,8 @@ class SglangEngine(HttpEngine):
         ):
             # Each event has the whole reply so far.
             so_far = event["meta_info"]
+            if (end := so_far["finish_reason"]) and end["type"] != "length":
+                raise Failure(f"{self.name}: {end}")
             generated, answer.cached = so_far["completion_tokens"], so_far["cached_tokens"]
             for logprob, token, _ in so_far.get("output_token_logprobs", [])[len(answer.tokens) :]:
                 # JSON has null for what is not finite.

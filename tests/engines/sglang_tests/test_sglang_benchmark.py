@@ -46,8 +46,6 @@ def test_the_benchmark_compares_the_linker_with_hicache_on_a_trace(tmp_path):
     for side in line["sides"].values():
         assert 0 < side["host_hit_ratio"] <= side["hit_ratio"] == round(reused, 4)
         assert side["counters"]["load_bytes"] == side["counters"]["host"] * 4096
-    # conftest.py asks for the plugin, which would make the baseline's copies kvtier's.
-    assert "kvtier moves" not in (tmp_path / "out/lru+write_back-2000-0.log").read_text()
 
 
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
