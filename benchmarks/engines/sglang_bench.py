@@ -12,7 +12,8 @@ from harness import Run
 from load import Request
 from sglang_deployment import WORDS, SglangDeployment
 
-_POLICIES = ("lru+write_back", "slru+write_back")
+# On the agent trace write_back gives far more hits, and the eviction policies about the same.
+_POLICIES = ("lru+write_back", "lru+write_back+direct")
 
 
 def make_case(
