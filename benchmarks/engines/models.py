@@ -40,11 +40,22 @@ MODELS: dict[str, Config] = {
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "sliding_window": 128,
     },
+    # Windows in every other layer, for SGLang, whose Mistral has none.
+    "gemma": _TINY
+    | {
+        "architectures": ["Gemma2ForCausalLM"],
+        "model_type": "gemma2",
+        "hidden_act": "gelu_pytorch_tanh",
+        "final_logit_softcapping": None,
+        "sliding_window": 128,
+        "tie_word_embeddings": True,
+    },
     "mla": _TINY
     | {
         "architectures": ["DeepseekV2ForCausalLM"],
         "model_type": "deepseek_v2",
         "first_k_dense_replace": 4,  # no experts
+        "moe_layer_freq": 1,
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
         "head_dim": 64,
@@ -70,6 +81,9 @@ MODELS: dict[str, Config] = {
         "num_local_experts": 0,
         "position_embedding_type": "rope",
         "attention_multiplier": 128**-0.5,
+        # The defaults of transformers, which are not SGLang's.
+        **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0),
+        "shared_intermediate_size": 1024,
         "mamba_n_heads": 16,
         "mamba_d_head": 64,
         "mamba_d_state": 64,
