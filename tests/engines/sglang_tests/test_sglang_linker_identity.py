@@ -66,6 +66,7 @@ def test_engines_that_differ_share_nothing(machine, start, tmp_path, difference)
 def test_a_variable_of_sglangs_counts_unless_it_names_a_place(start, monkeypatch, variable):
     assert hit(start()) == 0
     monkeypatch.setenv("SGLANG_RUN_ID", "another")
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "another")
     monkeypatch.setenv("SGLANG_SERVICE_OF_A_CLUSTER", "1")
     assert hit(start(port=1234, random_seed=5, max_running_requests=7)) == 32
     monkeypatch.setenv(*variable)

@@ -29,7 +29,8 @@ _IRRELEVANT_ARGUMENTS = re.compile(
 )
 _IRRELEVANT_VARIABLES = re.compile(
     r"(?!SGLANG_OPT_)"  # These choose kernels, whatever else their names say.
-    r".*_(AFFINITY|BIND|DIR|HOST|IP|LOG|LOGGING|PLUGINS|PORT|PROFILE|RANK|RUN_ID|TIMEOUT)(_.*)?"
+    r".*_(AFFINITY|API_KEY|BIND|DIR|HOST|IP|LOG|LOGGING|PLUGINS|PORT|PROFILE|RANK|RUN_ID|TIMEOUT)"
+    r"(_.*)?"
 )
 _EXECUTION_SECTIONS = (
     "features",
