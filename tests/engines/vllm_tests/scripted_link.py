@@ -75,3 +75,5 @@ class _Transfer:
         self.run()
         if self._fails:
             raise kvtier.UnavailableError("scripted failure")
+
+    wait = synchronize

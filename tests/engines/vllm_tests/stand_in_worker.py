@@ -4,6 +4,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
+import vllm
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -12,6 +13,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+IS_0_35 = vllm.__version__.startswith("0.35.")
 
 
 class Worker(WorkerBase):
@@ -49,9 +52,13 @@ class Worker(WorkerBase):
         )
         # vLLM keeps one connector for each process, and the tests run several ranks in one.
         with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
-            self.runner_side = ActiveKVConnector(self.vllm_config, views(self.kernel_block))
+            caches = views(self.kernel_block)
+            arguments = [caches] if IS_0_35 else [config, caches, None]
+            self.runner_side = ActiveKVConnector(self.vllm_config, *arguments)
 
     def execute_model(self, step):
+        if not IS_0_35:
+            self.runner_side.handle_preemptions(step)
         for name in step.finished_req_ids:
             self.requests.pop(name, None)
         if step.total_num_scheduled_tokens == 0:

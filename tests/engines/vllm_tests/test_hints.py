@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 from stand_in_engine import prompt
 from stand_in_model import BLOCK_BYTES
+from stand_in_worker import IS_0_35
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
 _MESSAGES = map(str, count())
@@ -31,6 +32,16 @@ def test_a_retained_prompt_stays_until_it_is_released(start, model, chunks):
     engine.run(prompt(2, 10), kv_hints=hint("release"))
     assert reused_after_a_flood(engine, 20) == 0
     engine.check_nothing_leaked()
+
+
+@pytest.mark.skipif(IS_0_35, reason="vLLM 0.35 has neither")
+def test_a_session_names_a_lease_and_an_invalidation_only_ends_it(start, caplog):
+    engine = start(cpu_blocks_to_use=20, eviction_policy="lru")
+    engine.run(prompt(1, 70), kv_hints=hint("retain", lease_id=None), session_id="chat")
+    assert reused_after_a_flood(engine, 10) == 64
+    engine.run(prompt(2, 10), kv_hints=hint("invalidate"))
+    assert "drops no pages for the hint cpu.invalidate" in caplog.text
+    assert reused_after_a_flood(engine, 20) == 0
 
 
 def test_a_lease_ends_in_time_and_is_never_shortened(start):

@@ -10,6 +10,7 @@ import pytest
 from host_server import eventually
 from stand_in_engine import check_reply, prompt
 from stand_in_model import BLOCK_BYTES
+from stand_in_worker import IS_0_35
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved
 
@@ -28,6 +29,27 @@ def test_replicas_and_restarts_share_their_prefixes(start_engine, serve, model, 
     third = start_engine(model, **options)
     assert third.run(prompt(1, 250)) == 192
     third.check_nothing_leaked()
+
+
+@pytest.mark.skipif(IS_0_35, reason="vLLM 0.35 does not say which hits it has put off")
+def test_a_hit_stays_while_vllm_puts_its_load_off(start_engine, serve):
+    server = serve(20 * BLOCK_BYTES, "--eviction", "lru")
+    engine = start_engine(server=server.socket, async_scheduling=True)
+    other = start_engine(server=server.socket)
+    other.run(prompt(1, 150))
+    scheduler = engine.core.scheduler
+    scheduler.defer_block_free = scheduler.defer_async_loads = True  # as with HiSparse
+    engine.add(prompt(2, 8), new_tokens=7)
+    engine.step()
+    request = engine.add(prompt(1, 150))
+    drain, scheduler._drain_deferred_loads = scheduler._drain_deferred_loads, lambda: None
+    engine.step_until(lambda: scheduler.deferred_loads)
+    for seed in (3, 4, 5):
+        other.run(prompt(seed, 150))
+    scheduler._drain_deferred_loads = drain
+    engine.check_nothing_leaked()
+    check_reply(request)
+    assert engine.workers[0].computed[request.request_id] == 150 - 144 + 1
 
 
 def test_replicas_that_compute_one_prompt_together_store_it_once(link, start_engine, serve):

@@ -22,12 +22,21 @@ class KvtierConnector(OffloadingConnector):
         # cannot be told from an operator's choice.
         vllm_config.kv_transfer_config.kv_load_failure_policy = _take_failure_policy(options)
         _check_names(options)
+        self._adapters: dict[str, Any] = {}
         if _uses_a_server(vllm_config, kv_cache_config):
-            engine = _shared_spec.Engine(vllm_config, kv_cache_config)
+            engine = _shared_spec.Engine(vllm_config, kv_cache_config, self._adapters)
             options = options | _SHARED | {_shared_spec.ENGINE: engine}
         else:
             options = {name: options[name] for name in options.keys() - SHARING} | _PRIVATE
         super().__init__(_with_options(vllm_config, options), role, kv_cache_config)
+
+    def on_new_request(self, request: Any) -> None:
+        """vLLM tells a manager nothing of a request's adapter."""
+        self._adapters[request.request_id] = request.lora_request
+        try:
+            super().on_new_request(request)
+        finally:
+            self._adapters.clear()
 
     @classmethod
     def build_prom_metrics(

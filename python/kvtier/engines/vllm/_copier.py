@@ -138,17 +138,31 @@ class BlockCopier:
 
     def wait(self, jobs: Collection[int]) -> None:
         """Blocks until those jobs have ended. `take_ended` still reports them."""
-        for lane in self._lanes:
-            for job in lane.jobs:
-                if job.id in jobs and job.transfer is not None:
-                    with contextlib.suppress(kvtier.Error):
-                        job.transfer.synchronize()
+        for transfer in self._transfers_of(jobs):
+            with contextlib.suppress(kvtier.Error):
+                transfer.synchronize()
+
+    def order_stream_behind(self, jobs: Collection[int]) -> None:
+        """As `wait`, but on a GPU only PyTorch's current stream waits."""
+        try:
+            for transfer in self._transfers_of(jobs):
+                transfer.wait()
+        except kvtier.Error:
+            self.wait(jobs)
 
     def close(self) -> None:
         """Waits for all jobs, frees the host pool and lets go of the tensors."""
         for lane in self._lanes:
             lane.jobs.clear()
             lane.engine.close()
+
+    def _transfers_of(self, jobs: Collection[int]) -> list[kvtier.Transfer]:
+        return [
+            job.transfer
+            for lane in self._lanes
+            for job in lane.jobs
+            if job.id in jobs and job.transfer is not None
+        ]
 
     def _pair(self, pointers: BlockPointers, chunks: Sequence[int]) -> tuple[list[int], list[int]]:
         """The job's device blocks, and the host page of each."""

@@ -13,7 +13,6 @@ from vllm.platforms import current_platform
 import kvtier
 from kvtier.engines import _fingerprint
 from kvtier.engines._options import read_flag, read_text
-from kvtier.engines.vllm._interface import check_requests_are_seen
 
 _LOGGER = logging.getLogger("kvtier")
 
@@ -88,7 +87,6 @@ class SharedIdentity(Identity):
     """Equal for all engines whose pages are, until a reset."""
 
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
-        check_requests_are_seen()
         options = config.kv_transfer_config.kv_connector_extra_config
         self._is_stable = read_flag(options, "weights_never_change")
         self._started_ns = int(config.instance_id.partition("_")[0])

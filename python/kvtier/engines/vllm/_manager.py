@@ -1,13 +1,13 @@
 """The scheduler's side of vLLM's offloading: which chunk is in which host page."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvtier.engines._options import MOST_KEYS_IN_A_CALL
 from kvtier.engines.vllm._identity import Identity
-from kvtier.engines.vllm._interface import CacheHitSource, base, checked, request_of
+from kvtier.engines.vllm._interface import CacheHitSource, base, block_hashes_of, checked
 from kvtier.engines.vllm._placement import Placement
 from kvtier.engines.vllm._private_cache import Cache, PrivateCache
 from kvtier.engines.vllm._reports import EventFeed, Metrics
@@ -32,18 +32,29 @@ class _Request(NamedTuple):
 
 @checked
 class ChunkManager(base.OffloadingManager):
-    """One page of the cache is one of vLLM's chunks, on all ranks."""
+    """One page of the cache is one of vLLM's chunks, on all ranks.
 
-    def __init__(self, cache: Cache, config: Any, identity: Identity) -> None:
+    `adapters` has a request's adapter while vLLM adds that request. vLLM 0.35 itself makes the
+    calls that `commit_hits` and `on_step_end` make for later versions.
+    """
+
+    def __init__(
+        self, cache: Cache, config: Any, identity: Identity, adapters: Mapping[str, Any]
+    ) -> None:
         self._cache = cache
         self._groups = groups_of(config)
         self._identity = identity
+        self._adapters = adapters
         self._retention = Retention(cache, self._groups, identity.namespace)
         self._feed = EventFeed(cache, enabled=config.enable_kv_cache_events)
         self._metrics = Metrics(cache)
         # Until they have finished.
         self._requests: dict[str, _Request] = {}
+        # From then until their stores have ended.
+        self._still_storing: dict[str, _Request] = {}
         self._searches: set[Search] = set()
+        # Those whose hits vLLM has chosen, and not yet loaded.
+        self._committed: set[str] = set()
         # Those that were live at a reset.
         self._spanning: set[str] = set()
 
@@ -55,23 +66,21 @@ class ChunkManager(base.OffloadingManager):
         self._flushed_stores: list[bytes] = []
 
     def on_new_request(self, req_context: Any) -> Any:
-        request = request_of(req_context)
-        adapter = request and request.lora_request
-        hashes = request.block_hashes if request else ()
+        adapter = self._adapters.get(req_context.req_id)
+        hashes = block_hashes_of(req_context)
         keys = RequestKeys(self._groups, hashes, self._identity.namespace_of(adapter))
         may_fetch = req_context.load_tier_filter.allows(base.Medium.STORAGE, None)
         state = _Request(keys, Search(self._cache, keys, may_fetch=may_fetch), adapter)
         self._requests[req_context.req_id] = state
-        req_context.set_state(state)
-        self._retention.on_new_request(req_context.req_id, req_context.kv_hints)
+        self._retention.on_new_request(req_context)
         # vLLM then offers the chunks that were hits too, and the policy sees whole requests.
         return base.RequestOffloadingContext(policy=base.OffloadPolicy.REQUEST_LEVEL)
 
     def on_request_finished(self, req_context: Any) -> None:
         name = req_context.req_id
         self._spanning.discard(name)
-        self._requests.pop(name, None)
-        request = req_context.get_state(_Request)
+        self._committed.discard(name)
+        request = self._requests.pop(name)
         request.search.stop_fetches()
         groups = request.keys.by_group()
         while sum(len(group.keys) for group in groups) > MOST_KEYS_IN_A_CALL:
@@ -80,11 +89,13 @@ class ChunkManager(base.OffloadingManager):
             self._cache.touch(groups[0].keys)
         elif groups:
             self._cache.touch_groups(groups)
-        if name not in self._store_jobs:
+        if name in self._store_jobs:
+            self._still_storing[name] = request
+        else:
             self._retention.on_request_stored(name, request.keys)
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
-        keys, search, _ = req_context.get_state(_Request)
+        keys, search, _ = self._requests[req_context.req_id]
         if search.holds(key):
             return base.LookupResult.HIT
         if self._being_stored and keys.page_keys([key])[0] in self._being_stored:
@@ -95,24 +106,36 @@ class ChunkManager(base.OffloadingManager):
             return base.LookupResult.RETRY
         return base.LookupResult.HIT if found else base.LookupResult.MISS
 
+    def commit_hits(self, keys: Collection[bytes], req_context: Any) -> dict[bytes, Any] | None:
+        present = base.LookupResult.HIT, base.LookupResult.HIT_PENDING
+        if keys and all(self.lookup(key, req_context) in present for key in keys):
+            self._committed.add(req_context.req_id)
+            return {key: self.get_load_source(key, req_context) for key in keys}
+        self._committed.discard(req_context.req_id)
+        return None
+
     def get_load_source(self, key: bytes, req_context: Any) -> Any:
-        fetched = req_context.get_state(_Request).search.came_from_a_store(key)
+        fetched = self._requests[req_context.req_id].search.came_from_a_store(key)
         return CacheHitSource.DISK if fetched else CacheHitSource.HOST
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> HostChunks:
-        request = req_context.get_state(_Request)
+        request = self._requests[req_context.req_id]
         for key in keys:
             if self.lookup(key, req_context) is not base.LookupResult.HIT:
                 raise RuntimeError(f"vLLM asked kvtier to load {key.hex()}, which was not a hit")
         request.keys.note_use(keys, req_context)
+        self._committed.discard(req_context.req_id)
         self._being_loaded[req_context.req_id] = request.keys.page_keys(keys)
         return HostChunks(request.search.take_holds(keys), self._cache.attachment)
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
         self._cache.release(self._being_loaded.pop(req_context.req_id))
 
-    def prepare_store(self, keys: Collection[bytes], req_context: Any, *, trigger: Any) -> Any:
-        request = req_context.get_state(_Request)
+    def prepare_store(
+        self, keys: Collection[bytes], req_context: Any, *, trigger: Any, drain: bool = False
+    ) -> Any:
+        """No store evicts its own request's hit, whether or not it drains."""
+        request = self._requests[req_context.req_id]
         request.search.stop_fetches()
         if req_context.req_id in self._spanning:
             # After a reset vLLM offers past windows again, from blocks that others now own.
@@ -142,7 +165,8 @@ class ChunkManager(base.OffloadingManager):
     def complete_store(
         self, keys: Collection[bytes], req_context: Any, *, trigger: Any, success: bool = True
     ) -> None:
-        request, name = req_context.get_state(_Request), req_context.req_id
+        name = req_context.req_id
+        request = self._requests.get(name) or self._still_storing[name]
         page_keys = request.keys.page_keys(keys)
         self._being_stored.difference_update(page_keys)
         if success:
@@ -152,22 +176,38 @@ class ChunkManager(base.OffloadingManager):
             self._feed.failed(keys)
             self._cache.abandon(page_keys)
         self._store_jobs -= Counter([name])
-        if name not in self._store_jobs and name not in self._requests:
+        if name not in self._store_jobs and self._still_storing.pop(name, None):
             self._retention.on_request_stored(name, request.keys)
 
-    def on_schedule_end(self, context: Any) -> None:
-        while self._searches:
-            self._searches.pop().end_step()
+    def on_schedule_end(self, context: Any) -> bool:
+        """Returns whether it has work that needs further steps."""
+        if self._committed:
+            # vLLM may put a load off until a later step, and then looks nothing up again.
+            self._committed.intersection_update(context.live_plan_req_ids)
+        self._end_searches()
+        return False
+
+    def on_step_end(self, context: Any) -> Any:
+        for job in context.transfers:
+            if job.trigger is None:
+                self.complete_load(job.keys, job.req_context)
+            else:
+                self.complete_store(
+                    job.keys, job.req_context, trigger=job.trigger, success=job.success
+                )
+        return base.StepResult(events=self.take_events(), stats=self.get_stats())
 
     def reset_cache(self) -> None:
-        self.on_schedule_end(None)
+        self._committed.clear()
+        self._end_searches()
         # vLLM never completes the jobs in flight, whose copies may still be running.
         self._flushed_loads += (key for job in self._being_loaded.values() for key in job)
         self._flushed_stores += self._being_stored
         self._being_loaded.clear()
         self._being_stored.clear()
-        for name in self._store_jobs.keys() - self._requests.keys():
+        for name in self._still_storing:
             self._retention.forget(name)
+        self._still_storing.clear()
         self._store_jobs.clear()
         self._feed.reset()
         self._spanning.update(self._requests)
@@ -194,3 +234,9 @@ class ChunkManager(base.OffloadingManager):
         for request in self._requests.values():
             request.search.stop_fetches()
         self._cache.close()
+
+    def _end_searches(self) -> None:
+        kept = {self._requests[name].search for name in self._committed}
+        for search in self._searches - kept:
+            search.end_step()
+        self._searches &= kept

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from kvtier.engines.vllm._interface import ConnectorStats, base
+from kvtier.engines.vllm._interface import ConnectorStats, base, origin_of
 from kvtier.engines.vllm._private_cache import Cache
 
 _CHUNKS = "vllm:kv_offload_kvtier_chunks"
@@ -28,7 +28,7 @@ class EventFeed:
             # An earlier eviction of these keys must not be taken for a later one.
             self._collect_evictions()
             self._announced.update(zip(page_keys, keys, strict=True))
-            self._add(keys, removed=False, removal_expected=True, req_context=context)
+            self._add(keys, removed=False, removal_expected=True, **origin_of(keys, context))
 
     def failed(self, keys: Collection[bytes]) -> None:
         self._add(keys, removed=True, metadata_only=True)

@@ -1,11 +1,12 @@
 """vLLM's retain and release hints, as leases."""
 
+import logging
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from kvtier.engines._fingerprint import digest_of
-from kvtier.engines.vllm._interface import parse_cpu_actions
+from kvtier.engines.vllm._interface import read_hints
 from kvtier.engines.vllm._private_cache import Cache
 from kvtier.engines.vllm._request import Group, RequestKeys
 
@@ -20,11 +21,17 @@ class Retention:
         # By request: the hints' message, and the seconds for each lease that it is to get.
         self._wishes: dict[str, tuple[str, dict[str, float]]] = {}
         self._ends: dict[str, float] = {}
+        self._has_warned = False
 
-    def on_new_request(self, request: str, hints: Any) -> None:
-        if hints is None:
+    def on_new_request(self, context: Any) -> None:
+        if (hints := context.kv_hints) is None:
             return
-        releases, retains = parse_cpu_actions(hints)
+        releases, retains, invalidates = read_hints(context)
+        if invalidates and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("kvtier").warning(
+                "kvtier drops no pages for the hint cpu.invalidate; it only ends the lease"
+            )
         for name in releases:
             self._release(name)
             # The requests of one message each carry its releases.
@@ -32,7 +39,7 @@ class Retention:
                 if message != hints.message_id:
                     wishes.pop(name, None)
         if retains:
-            self._wishes[request] = hints.message_id, retains
+            self._wishes[context.req_id] = hints.message_id, retains
 
     def on_request_stored(self, request: str, keys: RequestKeys) -> None:
         """It has finished, and so have its stores. Renewing a lease never shortens it."""

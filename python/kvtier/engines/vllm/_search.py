@@ -50,7 +50,8 @@ class Search:
         return None if self._is_waiting else key in self._held
 
     def came_from_a_store(self, key: bytes) -> bool:
-        return key in self._loaded_from_stores
+        """Of a hit that has been taken, or will be in this step."""
+        return key in (self._asked_of_stores if key in self._held else self._loaded_from_stores)
 
     def take_holds(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of hits, whose holds are the caller's from now on."""

@@ -27,6 +27,8 @@ class Engine(NamedTuple):
 
     config: Any
     kv_cache_config: Any
+    adapters: dict[str, Any]
+    """Has a request's adapter while vLLM adds that request."""
 
 
 @checked
@@ -34,6 +36,7 @@ class SharedSpec(base.OffloadingSpec):
     """vLLM makes one in its scheduler and one in each worker, and all join one attachment."""
 
     build_metric_definitions = KvtierSpec.build_metric_definitions
+    get_extra_config_keys = KvtierSpec.get_extra_config_keys
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -46,9 +49,10 @@ class SharedSpec(base.OffloadingSpec):
 
     def get_manager(self) -> Any:
         shares = read_sharing(self.extra_config)
-        identity = SharedIdentity(*self._engine) if shares else Identity()
+        config, kv_cache_config, adapters = self._engine
+        identity = SharedIdentity(config, kv_cache_config) if shares else Identity()
         cache = self._connect(_MAX_EVENTS if self.config.enable_kv_cache_events else 0)
-        return ChunkManager(cache, self.config, identity)
+        return ChunkManager(cache, self.config, identity, adapters)
 
     def get_worker(self, kv_caches: Any) -> Any:
         def attach(device: kvtier.DevicePool) -> kvtier.HostPool:

@@ -23,10 +23,10 @@ class KvtierSpec(base.OffloadingSpec):
     """vLLM makes one in its scheduler and one in each worker."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__(config)
         for name in _UNSUPPORTED:
-            if self.extra_config.get(name):
+            if config.extra_config.get(name):
                 raise kvtier.InvalidArgumentError(f"{name} is set; kvtier does not support it")
+        super().__init__(config)
         block_bytes = config.worker_kv_bytes_per_block * config.parallel.world_size
         self._chunks = _options.count_chunks(config, block_bytes)
         self._eviction = read_eviction(self.extra_config)
@@ -34,6 +34,11 @@ class KvtierSpec(base.OffloadingSpec):
     @classmethod
     def build_metric_definitions(cls, extra_config: Mapping[str, Any]) -> dict[str, Any]:
         return Metrics.definitions()
+
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: Mapping[str, Any]) -> frozenset[str]:
+        """All, since kvtier checks them itself and can give advice."""
+        return frozenset(extra_config)
 
     def get_manager(self) -> Any:
         for name in _options.unknown(self.extra_config):
@@ -46,7 +51,7 @@ class KvtierSpec(base.OffloadingSpec):
             eviction=self._eviction,
             events=self.config.enable_kv_cache_events,
         )
-        return ChunkManager(cache, self.config, Identity())
+        return ChunkManager(cache, self.config, Identity(), adapters={})
 
     def get_worker(self, kv_caches: Any) -> Any:
         def allocate(device: kvtier.DevicePool) -> kvtier.HostPool:

@@ -51,6 +51,9 @@ class Worker(base.OffloadingWorker):
     def wait(self, job_ids: set[int]) -> None:
         self._copier.wait(job_ids)
 
+    def make_compute_wait(self, job_ids: set[int]) -> None:
+        self._copier.order_stream_behind(job_ids)
+
     def shutdown(self) -> None:
         self._copier.close()
 
