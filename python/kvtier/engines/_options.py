@@ -64,6 +64,8 @@ def read_eviction(options: Mapping[str, Any]) -> Literal["learned", "lru"]:
 def read_server(options: Mapping[str, Any], sizes: Iterable[str]) -> str | None:
     """Refuses beside it the options of a private server, whose size `sizes` name."""
     server = read_text(options, "server")
+    if server and "://" in server:
+        raise kvtier.InvalidArgumentError("server is a URL; it must be the path of a socket")
     for name in (*sizes, "store", "eviction_policy"):
         if server and name in options:
             raise kvtier.InvalidArgumentError(

@@ -27,6 +27,8 @@ SIZE = {"cpu_blocks_to_use": 8}
         ({"server": "/a", **SIZE}, "both server and cpu_blocks_to_use"),
         ({"server": "/a", "store": "file:///a"}, "both server and store"),
         ({"server": ""}, "server is ''"),
+        ({"server": "kvtier:///a"}, "server is a URL; it must be the path of a socket"),
+        ({**SIZE, "prefetch_policy": "timeout"}, 'prefetch_policy is in .* beside "linker"'),
         ({"server": "/a", "weights_never_change": "yes"}, "must be true or false"),
     ],
 )

@@ -78,6 +78,7 @@ def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_e
         ({"kv_load_failure_policy": "retry"}, "kv_load_failure_policy is 'retry'"),
         ({"model_version": "v1"}, "model_version is set, but neither server nor store"),
         ({"server": 7}, "server is 7; it must be text"),
+        ({"server": "kvtier:///s"}, "server is a URL; it must be the path of a socket"),
         ({"server": "s", "cpu_bytes_to_use": 1 << 30}, "both server and cpu_bytes_to_use"),
         ({"server": "s", "store": "file:///x"}, "both server and store"),
         ({"server": "s", "weights_never_change": "yes"}, "it must be true or false"),

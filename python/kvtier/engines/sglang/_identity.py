@@ -88,7 +88,8 @@ class Identity:
         if self._shared and events > 0:
             self._shared = None
             _LOGGER.warning(
-                "after a flush or new weights, kvtier shares this engine's pages with no other"
+                "after a flush or an update of the weights, even one that failed, kvtier shares "
+                "this engine's pages with no other"
             )
         return self._shared or f"{self._own} {events}"
 

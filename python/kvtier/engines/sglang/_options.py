@@ -13,6 +13,10 @@ _KNOWN = (*_options.SHARING, _BYTES, _BLOCKS, "eviction_policy")
 
 def check_names(options: Mapping[str, Any]) -> None:
     for name in options:
+        if name == "prefetch_policy":
+            raise kvtier.InvalidArgumentError(
+                f'{name} is in linker_extra_config; it is SGLang\'s, and goes beside "linker"'
+            )
         if name not in _KNOWN:
             raise kvtier.InvalidArgumentError(
                 f"{name} is set; KvtierLinker has only the options {', '.join(_KNOWN)}"
