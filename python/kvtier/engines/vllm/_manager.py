@@ -176,7 +176,8 @@ class ChunkManager(base.OffloadingManager):
             self._feed.failed(keys)
             self._cache.abandon(page_keys)
         self._store_jobs -= Counter([name])
-        if name not in self._store_jobs and self._still_storing.pop(name, None):
+        if name in self._still_storing and name not in self._store_jobs:
+            del self._still_storing[name]
             self._retention.on_request_stored(name, request.keys)
 
     def on_schedule_end(self, context: Any) -> bool:
