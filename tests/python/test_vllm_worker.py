@@ -102,6 +102,21 @@ def test_groups_that_begin_and_end_inside_chunks(device):
     rig.check_moved(before, [3, 4, 5, 7], [11, 12, 13, 14])
 
 
+def test_a_page_stored_from_the_null_block_is_not_loaded(device):
+    rig = Rig(device, blocks_per_chunk=2, null_block=0)
+    before = rig.raw.clone()
+    rig.copier.store(1, rig.at([0, 7]), [3])
+    rig.finish(1)
+    rig.copier.load(2, [3], rig.at([10, 11]))
+    rig.copier.load(3, [3], rig.at([12], firsts=[1]))
+    assert [outcome.success for outcome in rig.finish(2, 3)] == [False, True]
+    rig.copier.store(4, rig.at([5, 6]), [3])
+    rig.finish(4)
+    rig.copier.load(5, [3], rig.at([13, 14]))
+    rig.finish(5)
+    rig.check_moved(before, [7, 5, 6], [12, 13, 14])
+
+
 def test_a_job_with_nothing_for_this_rank_succeeds(device):
     rig = Rig(device, groups=[[0, 1, 2], []])
     rig.copier.store(1, rig.at([], [4]), [0])

@@ -111,6 +111,8 @@ def test_more_memory_than_the_machine_has_is_refused(start_engine):
 
 @pytest.fixture
 def import_anew(monkeypatch):
+    # An import also sets this, and later tests patch modules through it.
+    monkeypatch.setattr("kvtier.engines.vllm", importlib.import_module("kvtier.engines.vllm"))
     for name in [name for name in sys.modules if name.startswith("kvtier.engines.")]:
         monkeypatch.delitem(sys.modules, name)
     yield lambda: importlib.import_module("kvtier.engines.vllm").KvtierSpec

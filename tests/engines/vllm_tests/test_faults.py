@@ -28,6 +28,23 @@ def test_a_load_that_fails_on_one_rank_is_recomputed(link, warm, fault, caplog):
     assert warm.run(prompt(1, 150)) == 144
 
 
+def test_a_block_that_a_chunk_was_stored_without_is_recomputed(link, start_engine, caplog):
+    engine, tokens = start_engine("sliding window", block_size=32), prompt(1, 170)
+    link.fault = lambda direction, rank: "at once"
+    engine.run(tokens)
+    link.fault = lambda direction, rank: None
+    # This GPU hit's window begins at token 112, in the middle of a chunk, which it stores.
+    assert engine.run(tokens) == 160
+    engine.forget_gpu_cache()
+    engine.run(tokens[:100])
+    engine.forget_gpu_cache()
+    assert engine.run(tokens[:130]) == 0
+    assert "a block that vLLM did not store" in caplog.text
+    engine.forget_gpu_cache()
+    assert engine.run(tokens) == 160
+    engine.check_nothing_leaked()
+
+
 @FAULTS
 def test_a_store_that_fails_on_one_rank_is_no_hit(link, warm, fault):
     link.fault = lambda direction, rank: fault if rank == 1 else None

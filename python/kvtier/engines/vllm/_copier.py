@@ -58,6 +58,10 @@ class _Lane:
             self._log_failure(job, error)
         self.jobs.append(_Job(job, len(blocks) * block_bytes, transfer))
 
+    def refuse(self, job: int, cause: str) -> None:
+        self._log_failure(job, cause)
+        self.jobs.append(_Job(job, 0, None))
+
     def take_ended(self) -> Iterator[Outcome]:
         while self.jobs:
             job = self.jobs[0]
@@ -79,7 +83,7 @@ class _Lane:
         self._reported_seconds = (stats.load if self._loads else stats.backup).busy_seconds
         return self._reported_seconds - before
 
-    def _log_failure(self, job: int, error: kvtier.Error) -> None:
+    def _log_failure(self, job: int, error: kvtier.Error | str) -> None:
         _LOGGER.error("vLLM's %s job %d failed: %s", "load" if self._loads else "store", job, error)
 
 
@@ -92,6 +96,9 @@ class BlockCopier:
 
     A job runs behind what PyTorch's current stream holds, and that stream does not wait for it.
     Every job, even one that fails to start, has exactly one outcome, after its last access.
+
+    vLLM stores `null_block` in place of a chunk's blocks that lie before its request's window, and
+    may ask for them in a hit that ends elsewhere. Such a load fails.
     """
 
     def __init__(
@@ -102,12 +109,15 @@ class BlockCopier:
         *,
         blocks_per_chunk: int = 1,
         urgent_loads: bool = False,
+        null_block: int | None = None,
     ) -> None:
         # One layer, since vLLM waits only for whole jobs. The bytes are opaque, whatever the dtype.
         planes = [kvtier.PlaneSpec(layer=0, page_bytes=tensor.shape[1]) for tensor in tensors]
         geometry = kvtier.KvGeometry.from_planes(planes, dtype="float8_e5m2", page_size=1)
         self._block_bytes = geometry.page_bytes
         self._blocks_per_chunk = blocks_per_chunk
+        self._null_block = null_block
+        self._null_pages: set[int] = set()
         self._groups = [[(tensors[i].data_ptr(), tensors[i].stride(0)) for i in g] for g in groups]
 
         # The engines keep both pools.
@@ -124,14 +134,23 @@ class BlockCopier:
                 self._lanes.append(self._urgent_loads)
 
     def store(self, job: int, blocks: BlockPointers, chunks: Sequence[int]) -> None:
-        self._stores.start(job, *self._pair(blocks, chunks), self._block_bytes)
+        numbers, pages = self._pair(blocks, chunks)
+        self._null_pages.difference_update(pages)
+        self._null_pages.update(
+            page for number, page in zip(numbers, pages, strict=True) if number == self._null_block
+        )
+        self._stores.start(job, numbers, pages, self._block_bytes)
 
     def load(
         self, job: int, chunks: Sequence[int], blocks: BlockPointers, *, urgent: bool = False
     ) -> None:
         """With `urgent_loads`, an urgent load does not queue behind the others."""
         lane = self._urgent_loads if urgent else self._loads
-        lane.start(job, *self._pair(blocks, chunks), self._block_bytes)
+        numbers, pages = self._pair(blocks, chunks)
+        if self._null_pages.isdisjoint(pages):
+            lane.start(job, numbers, pages, self._block_bytes)
+        else:
+            lane.refuse(job, "its window needs a block that vLLM did not store with its chunk")
 
     def take_ended(self) -> list[Outcome]:
         return [outcome for lane in self._lanes for outcome in lane.take_ended()]

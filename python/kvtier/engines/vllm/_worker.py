@@ -19,6 +19,7 @@ def make_copier(
         host_pool,
         blocks_per_chunk=config.cache.blocks_per_chunk,
         urgent_loads=int(config.extra_config.get("sync_load_budget_bytes", 0)) > 0,
+        null_block=0,
     )
 
 
