@@ -80,7 +80,7 @@ void BackupBatch::StartOrDrop() {
       absl::StrCat("dropped a backup of ", sources_.size(), " pages: ", status.message()));
 }
 
-void WriteBack(LayerGroup& group, absl::Span<const EntryId> victims) {
+void WriteBack(GroupTiers& group, absl::Span<const EntryId> victims) {
   const PageTier& device = group.device();
   PageTier& host = group.host();
   BackupBatch backup(group);

@@ -4,7 +4,7 @@
 #include <list>
 #include <vector>
 
-#include "cache/layer_group.h"
+#include "cache/group_tiers.h"
 #include "tier/claim.h"
 #include "tier/owned_pages.h"
 #include "tier/spare_chains.h"
@@ -18,7 +18,7 @@ class BackupBatch {
   // The last kind of chain that gives up its host pages for an addition.
   using Displace = SpareChains::Kind;
 
-  explicit BackupBatch(LayerGroup& group) : group_(group) {}
+  explicit BackupBatch(GroupTiers& group) : group_(group) {}
 
   // Adds the pages of `run` that the host lacks, as far as there is room. `sources` are the run's
   // device entries, which stay readable until the start. Then `holder`, unless null, is joined by
@@ -42,7 +42,7 @@ class BackupBatch {
 
   absl::StatusOr<FencePtr> Queue();
 
-  LayerGroup& group_;
+  GroupTiers& group_;
   std::list<Addition> additions_;
   // The device entry for each reserved one, in the order of the additions.
   std::vector<EntryId> sources_;
@@ -53,6 +53,6 @@ class BackupBatch {
 };
 
 // Backs up the device entries that have just been evicted, with the ancestors that the host lacks.
-void WriteBack(LayerGroup& group, absl::Span<const EntryId> victims);
+void WriteBack(GroupTiers& group, absl::Span<const EntryId> victims);
 
 }  // namespace kvtier::internal

@@ -36,7 +36,7 @@ absl::StatusOr<std::shared_ptr<CacheState>> CacheState::Create(const DevicePool&
   std::shared_ptr<CacheState> cache(new CacheState(options, hasher));
   KVTIER_ASSIGN_OR_RETURN(cache->link_, DeviceLink::Create(cache->mutex_, device_pool.device()));
   KVTIER_ASSIGN_OR_RETURN(
-      cache->group_, LayerGroup::Create(cache->mutex_, *cache->link_, cache->feed_, device_pool,
+      cache->group_, GroupTiers::Create(cache->mutex_, *cache->link_, cache->feed_, device_pool,
                                         host_pool, options));
   return cache;
 }

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "cache/device_link.h"
-#include "cache/layer_group.h"
+#include "cache/group_tiers.h"
 #include "cache/request.h"
 #include "core/mutex.h"
 #include "kvtier/kv_cache.h"
@@ -23,7 +23,7 @@ class CacheState {
 
   Mutex& mutex() const ABSL_LOCK_RETURNED(mutex_) { return mutex_; }
   DeviceLink& link() const { return *link_; }
-  LayerGroup& group() const { return *group_; }
+  GroupTiers& group() const { return *group_; }
   int64_t page_size() const { return group_->engine().device_pool().geometry().page_size(); }
 
   const KeyVersion& key_version() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return version_; }
@@ -49,7 +49,7 @@ class CacheState {
   EventFeed feed_;
   // Set by Create.
   std::unique_ptr<DeviceLink> link_;
-  std::unique_ptr<LayerGroup> group_;
+  std::unique_ptr<GroupTiers> group_;
 };
 
 }  // namespace kvtier::internal

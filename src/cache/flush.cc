@@ -194,7 +194,7 @@ class Flusher {
   }
 
   CacheState& cache_;
-  LayerGroup& group_;
+  GroupTiers& group_;
   StoreWriter& writer_;
   const int64_t generation_;
   const absl::Time halfway_;

@@ -7,7 +7,7 @@
 
 namespace kvtier::internal {
 
-PageTable::PageTable(LayerGroup& group, const Request& request)
+PageTable::PageTable(GroupTiers& group, const Request& request)
     : group_(group),
       request_(request),
       number_(group.host_tier().spares().NewNumber()),

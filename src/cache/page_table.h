@@ -6,7 +6,7 @@
 
 #include "cache/backup_batch.h"
 #include "cache/entry_watch.h"
-#include "cache/layer_group.h"
+#include "cache/group_tiers.h"
 #include "cache/request.h"
 #include "cache/step_pages.h"
 #include "tier/chain.h"
@@ -29,7 +29,7 @@ namespace kvtier::internal {
 class PageTable {
  public:
   // Holds nothing. Both outlive it.
-  PageTable(LayerGroup& group, const Request& request);
+  PageTable(GroupTiers& group, const Request& request);
   // A fork, which shares the pages. `request` is a copy of the parent's.
   PageTable(const PageTable& parent, const Request& request);
   PageTable(const PageTable&) = delete;
@@ -110,7 +110,7 @@ class PageTable {
   // from `park_from` on.
   absl::Status BackUpForSuspension(int64_t entries, int64_t park_from);
 
-  LayerGroup& group_;
+  GroupTiers& group_;
   const Request& request_;
   // Older tables have lower ones.
   const int64_t number_;

@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "cache/layer_group.h"
+#include "cache/group_tiers.h"
 #include "tier/owned_pages.h"
 
 namespace kvtier::internal {
@@ -17,7 +17,7 @@ class StepPages {
  public:
   using Pages = absl::Span<const PageId>;
 
-  StepPages(LayerGroup& group, Stream stream, int64_t rows)
+  StepPages(GroupTiers& group, Stream stream, int64_t rows)
       : group_(group), stream_(stream), has_one_row_(rows == 1) {}
 
   // Loads host entries that will be device entries, once however many rows ask.
@@ -55,7 +55,7 @@ class StepPages {
   absl::Status QueueCopies(Pages copies);
   absl::Status QueueLoad(Pages loaded, std::vector<Transfer>& loads);
 
-  LayerGroup& group_;
+  GroupTiers& group_;
   const Stream stream_;
   const bool has_one_row_;
 

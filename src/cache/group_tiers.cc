@@ -1,4 +1,4 @@
-#include "cache/layer_group.h"
+#include "cache/group_tiers.h"
 
 #include <utility>
 
@@ -23,7 +23,7 @@ absl::StatusOr<PageMemory> WholePagesOf(const HostPool& pool) {
 
 }  // namespace
 
-LayerGroup::LayerGroup(Mutex& mutex, DeviceLink& link, EventFeed& feed, TransferEngine engine,
+GroupTiers::GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, TransferEngine engine,
                        EntryTable device_table, std::unique_ptr<HostTier> host_tier,
                        BackupPolicy policy)
     : mutex_(mutex),
@@ -35,7 +35,7 @@ LayerGroup::LayerGroup(Mutex& mutex, DeviceLink& link, EventFeed& feed, Transfer
       watches_(device_),
       host_tier_(std::move(host_tier)) {}
 
-absl::StatusOr<std::unique_ptr<LayerGroup>> LayerGroup::Create(Mutex& mutex, DeviceLink& link,
+absl::StatusOr<std::unique_ptr<GroupTiers>> GroupTiers::Create(Mutex& mutex, DeviceLink& link,
                                                                EventFeed& feed,
                                                                const DevicePool& device_pool,
                                                                const HostPool& host_pool,
@@ -54,32 +54,32 @@ absl::StatusOr<std::unique_ptr<LayerGroup>> LayerGroup::Create(Mutex& mutex, Dev
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<HostTier> host_tier,
                           HostTier::Create(mutex, std::move(host_table), AllocatorOf(host_pool),
                                            &feed, memory, options.storage));
-  return std::unique_ptr<LayerGroup>(new LayerGroup(mutex, link, feed, std::move(engine),
+  return std::unique_ptr<GroupTiers>(new GroupTiers(mutex, link, feed, std::move(engine),
                                                     std::move(device_table), std::move(host_tier),
                                                     options.backup));
 }
 
-void LayerGroup::BeginGeneration() {
+void GroupTiers::BeginGeneration() {
   device().BeginGeneration();
   host().BeginGeneration();
 }
 
-void LayerGroup::ClearHost() {
+void GroupTiers::ClearHost() {
   host_tier_->spares().EmptyAllCopies();
   host().Clear();
 }
 
-void LayerGroup::ReportExpired() {
+void GroupTiers::ReportExpired() {
   device().ReportExpired();
   host().ReportExpired();
 }
 
-void LayerGroup::CountDroppedBackups(int64_t pages) {
+void GroupTiers::CountDroppedBackups(int64_t pages) {
   mutex_.AssertHeld();
   dropped_backups_ += pages;
 }
 
-void LayerGroup::Report(CacheStats& stats) {
+void GroupTiers::Report(CacheStats& stats) {
   mutex_.AssertHeld();
   stats.device = device_.stats();
   stats.host = host().stats();

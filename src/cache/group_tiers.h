@@ -19,10 +19,10 @@ namespace kvtier::internal {
 // same generation, and every device entry's parent is on the device.
 //
 // Create and the destructor are called without the cache's lock, and the const calls need none.
-class LayerGroup {
+class GroupTiers {
  public:
   // The lock, the link and the feed outlive it.
-  static absl::StatusOr<std::unique_ptr<LayerGroup>> Create(Mutex& mutex, DeviceLink& link,
+  static absl::StatusOr<std::unique_ptr<GroupTiers>> Create(Mutex& mutex, DeviceLink& link,
                                                             EventFeed& feed,
                                                             const DevicePool& device_pool,
                                                             const HostPool& host_pool,
@@ -62,7 +62,7 @@ class LayerGroup {
   void Report(CacheStats& stats);
 
  private:
-  LayerGroup(Mutex& mutex, DeviceLink& link, EventFeed& feed, TransferEngine engine,
+  GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, TransferEngine engine,
              EntryTable device_table, std::unique_ptr<HostTier> host_tier, BackupPolicy policy);
 
   Mutex& mutex_;
