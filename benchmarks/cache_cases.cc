@@ -21,8 +21,10 @@ constexpr Rounds kManyRounds = {.warm_up = 3, .measured = 41};
 class FullCache {
  public:
   // `fills` is how many times over the requests fill the host.
-  FullCache(int64_t host_pages, double fills, int64_t device_pages = kDevicePages)
-      : cache_(Create(device_pages, host_pages)) {
+  // `with_tails` adds a window and a recurrent group.
+  FullCache(int64_t host_pages, double fills, int64_t device_pages = kDevicePages,
+            bool with_tails = false)
+      : cache_(Create(device_pages, host_pages, with_tails)) {
     for (int64_t pages = 0; pages < host_pages * fills;) {
       const std::vector<Token> tokens = NewTokens(512 + random_() % (32'768 - 511));
       Serve(tokens);
@@ -44,7 +46,9 @@ class FullCache {
     const double seconds = Seconds([&] {
       const Sequence sequence = Must(cache_.Begin(Must(cache_.Match(tokens))));
       Require(sequence.cached_tokens() == 0, "new tokens were a hit");
-      Must(Must(cache_.Prepare({{sequence, std::ssize(tokens)}}, Stream())).Commit(Stream()));
+      while (const int64_t count = sequence.next_step_tokens()) {
+        Must(Must(cache_.Prepare({{sequence, count}}, Stream())).Commit(Stream()));
+      }
     });
     Must(cache_.Drain());
     return seconds;
@@ -54,15 +58,29 @@ class FullCache {
   double ServeMiss() { return Serve(NewTokens(kRequestTokens)); }
 
  private:
-  static KvCache Create(int64_t device_pages, int64_t host_pages) {
+  static KvCache Create(int64_t device_pages, int64_t host_pages, bool with_tails) {
     const KvGeometry geometry = Must(KvGeometry::Mha({.layers = 1,
                                                       .kv_heads = 1,
                                                       .head_dim = 1,
                                                       .dtype = DType::kFloat8E4M3,
                                                       .page_size = kPageSize}));
-    const DevicePool pool =
-        Must(DevicePool::Create(Must(Device::Open("cpu")), geometry, {.pages = device_pages}));
-    return Must(KvCache::Create(pool, Must(HostPool::Create(pool, {.pages = host_pages})),
+    const Device device = Must(Device::Open("cpu"));
+    std::vector<LayerGroup> groups;
+    std::vector<GroupPools> pools;
+    const auto add = [&](LayerGroup group, int64_t on_device, int64_t on_host) {
+      const DevicePool pool =
+          Must(DevicePool::Create(device, group.geometry, {.pages = on_device}));
+      pools.push_back({pool, Must(HostPool::Create(pool, {.pages = on_host}))});
+      groups.push_back(std::move(group));
+    };
+    add({geometry}, device_pages, host_pages);
+    if (with_tails) {
+      add({geometry, GroupKind::kWindow, 1024}, device_pages / 4, host_pages / 16);
+      add({Must(KvGeometry::FromPlanes({{0, 32}}, DType::kFloat32, kPageSize)),
+           GroupKind::kRecurrent},
+          device_pages / 1024, host_pages / 1024);
+    }
+    return Must(KvCache::Create(Must(ModelGeometry::Create(groups)), pools,
                                 {.transfer = {.staging_bytes = kMiB}}));
   }
 
@@ -79,6 +97,14 @@ Result Request(Context& /*context*/) {
   };
   const auto [ours, hashing] = Compare([&] { return full.ServeMiss(); }, hash, kManyRounds);
   return {.value = ours * 1e3, .baseline = hashing * 1e3, .unit = "ms"};
+}
+
+Result Groups(Context& /*context*/) {
+  FullCache mixed(4 * kDevicePages, 10, kDevicePages, /*with_tails=*/true);
+  FullCache plain(4 * kDevicePages, 10);
+  const auto [with_groups, with_one] =
+      Compare([&] { return mixed.ServeMiss(); }, [&] { return plain.ServeMiss(); }, kManyRounds);
+  return {.value = with_groups * 1e3, .baseline = with_one * 1e3, .unit = "ms"};
 }
 
 Result Scale(Context& /*context*/) {
@@ -202,6 +228,7 @@ Result Metadata(Context& /*context*/) {
 
 const bool cache_registered = Register([](Suite& suite) {
   suite.Add("cache/request", RatioAtMost(2.5), Needs::kNothing, Request);
+  suite.Add("cache/groups", RatioAtMost(2), Needs::kNothing, Groups);
   suite.Add("cache/scale", RatioAtMost(1.5), Needs::kNothing, Scale);
   suite.Add("cache/decode_step", RatioAtMost(10), Needs::kNothing,
             [](Context&) { return DecodeStep(false); });

@@ -1,12 +1,21 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "kvtier/tier_stats.h"
 #include "kvtier/transfer_engine.h"
 
 namespace kvtier {
 
+// One layer group's share of CacheStats. Hits are the whole cache's.
+struct GroupStats {
+  TierStats device;
+  TierStats host;
+  int64_t dropped_backups = 0;
+};
+
+// Counts of pages are sums over the layer groups.
 struct CacheStats {
   // The sequences begun, and their prompts' tokens.
   int64_t requests = 0;
@@ -21,6 +30,7 @@ struct CacheStats {
   LatencyHistogram load_latency;
   // Bytes, busy time and run lengths in each direction.
   TransferStats transfers;
+  std::vector<GroupStats> groups{};
 };
 
 }  // namespace kvtier

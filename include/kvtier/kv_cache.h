@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -10,6 +11,7 @@
 #include "kvtier/cache_stats.h"
 #include "kvtier/device_pool.h"
 #include "kvtier/host_pool.h"
+#include "kvtier/model_geometry.h"
 #include "kvtier/page_hasher.h"
 #include "kvtier/page_index.h"
 #include "kvtier/page_store.h"
@@ -46,7 +48,14 @@ struct KvCacheOptions {
   StorageOptions storage{};
 };
 
-// A prefix cache over a device pool and a host pool: tokens in, page tables out.
+// One layer group's pools.
+struct GroupPools {
+  DevicePool device;
+  HostPool host;
+};
+
+// A prefix cache over a device pool and a host pool for each layer group: tokens in, page tables
+// out.
 //
 // Answers depend only on the calls made, never on how far a transfer has got, so ranks that make
 // the same calls stay alike. With a store that still holds for the device, but what the host has
@@ -56,7 +65,7 @@ struct KvCacheOptions {
 // nothing. Once a transfer has ended with an error, the device counts as failed: calls that would
 // find or compute pages return that error, and handles can still be dropped.
 //
-// Copies share the cache, which keeps both pools and its store. Thread-safe. When the last copy and
+// Copies share the cache, which keeps its pools and its store. Thread-safe. When the last copy and
 // the last of its handles are dropped, the cache gives its queued stores one more timeout, returns
 // its pages to the pools, and waits for the whole device, which CUDA forbids while any of its
 // streams is being captured.
@@ -66,9 +75,14 @@ class KvCache {
   // 2^28 pages, and serves one cache.
   static absl::StatusOr<KvCache> Create(const DevicePool& device_pool, const HostPool& host_pool,
                                         const KvCacheOptions& options = {});
+  // The same with pools for each of the model's groups, of that group's geometry and all of one
+  // device. ModelGeometry::Split gives their sizes.
+  static absl::StatusOr<KvCache> Create(const ModelGeometry& model,
+                                        absl::Span<const GroupPools> pools,
+                                        const KvCacheOptions& options = {});
 
-  // Finds and holds the longest cached run of whole pages that leaves at least one of `tokens` to
-  // compute. Copies `tokens`, of which there are from 1 to 2^30.
+  // Finds and holds the longest run of whole pages that every group can serve, and that leaves at
+  // least one of `tokens` to compute. Copies `tokens`, of which there are from 1 to 2^30.
   absl::StatusOr<Prefix> Match(absl::Span<const Token> tokens,
                                const RequestScope& scope = {}) const;
   // What Match would find, with no side effects. Neither asks storage.
@@ -86,13 +100,20 @@ class KvCache {
   // since the match.
   absl::StatusOr<Sequence> Begin(Prefix prefix) const;
 
-  // Finds device pages for the whole batch and starts at most one load, or answers
+  // Finds device pages for the whole batch and starts at most one load in each group, or answers
   // ResourceExhausted and changes nothing. Work queued on `stream` from now on may use the step's
   // pages, after Step::WaitLayer. A sequence is in one open step at a time, and may run ahead of
   // its known tokens. Refuses a stream that is being captured.
   absl::StatusOr<Step> Prepare(absl::Span<const StepItem> batch, Stream stream) const;
-  // The device pages that Prepare could have now: the free ones and the evictable ones.
-  int64_t available_pages() const;
+  // The device pages that Prepare could have now: the free ones and the evictable ones. The second
+  // gives 0 for a group that the model lacks.
+  int64_t available_pages() const { return available_pages(0); }
+  int64_t available_pages(int group) const;
+  // How many of those the batch would take in each group. It fits if none is more than there are.
+  absl::StatusOr<std::vector<int64_t>> PagesNeeded(absl::Span<const StepItem> batch) const;
+  // Appends `tokens[i]` to `sequences[i]`: what a decode step has sampled.
+  absl::Status Append(absl::Span<const Sequence* const> sequences,
+                      absl::Span<const Token> tokens) const;
 
   // From now on, matches find only pages computed under `version`. The others count as free at
   // once, and leave as their room is needed. Sequences that have begun keep their pages and may go
@@ -114,6 +135,9 @@ class KvCache {
   // Empties the feed of events.
   CacheEvents TakeEvents() const;
 
+  const ModelGeometry& model() const;
+  absl::Span<const GroupPools> pools() const;
+  // The first group's.
   const DevicePool& device_pool() const;
   const HostPool& host_pool() const;
 

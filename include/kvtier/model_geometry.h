@@ -95,8 +95,9 @@ class ModelGeometry {
   // Where the pages that a layer reads are. Empty if it has none, or is out of range.
   absl::Span<const LayerPlace> PlacesOf(int layer) const;
 
-  // Divides each tier's bytes so that the groups fill up together. InvalidArgument, with the least
-  // that would do, if a window or a state would not fit once.
+  // Divides each tier's bytes so that the groups fill up together. Bytes that hold no whole
+  // sequence are divided for the longest that they hold. InvalidArgument if that is less than a
+  // page.
   absl::StatusOr<std::vector<GroupPages>> Split(const Budget& budget) const;
 
   bool operator==(const ModelGeometry&) const = default;

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kvtier/geometry.h"
+#include "kvtier/model_geometry.h"
 #include "kvtier/page_key.h"
 
 namespace kvtier {
@@ -47,6 +48,9 @@ class PageHasher {
  public:
   static absl::StatusOr<PageHasher> Create(const ModelIdentity& identity,
                                            const KvGeometry& geometry);
+  // The keys of all its groups. With one full group they are those of that group's geometry.
+  static absl::StatusOr<PageHasher> Create(const ModelIdentity& identity,
+                                           const ModelGeometry& model);
 
   // One key for each full page of a request's `tokens`.
   absl::StatusOr<std::vector<PageKey>> Keys(absl::Span<const Token> tokens,

@@ -15,7 +15,8 @@ namespace internal {
 class LiveRequest;
 }
 
-// The leading tokens of a request that need no compute, by the fastest tier that has them.
+// The leading tokens of a request that need no compute, by the fastest tier that has them. A token
+// counts for the slowest tier that any layer group takes its page from.
 struct Hit {
   int64_t device_tokens = 0;
   int64_t host_tokens = 0;
@@ -37,8 +38,13 @@ class Prefix {
 
   Hit hit() const;
   int64_t cached_tokens() const { return hit().tokens(); }
-  // Lets go of all but the whole pages within the first `tokens`. Ranks use it to agree.
+  // Falls back to the longest hit within the first `tokens`. With windows or states not every
+  // length is one, so ranks repeat "minimum, then Truncate" until they agree.
   absl::Status Truncate(int64_t tokens) const;
+  // Matches again, and returns how many tokens past the hit a running sequence has yet to compute
+  // of its own prompt. That sequence will then cache them, so a request that stays queued until
+  // this is 0 computes no common prefix twice.
+  absl::StatusOr<int64_t> CatchUp() const;
 
  private:
   friend struct internal::Access;
@@ -67,9 +73,17 @@ class Sequence {
   int64_t computed_tokens() const;
   // Tokens whose ids the cache has: the prompt and what was appended.
   int64_t known_tokens() const;
+  // The known tokens that are not computed, up to the next point where a recurrent group wants a
+  // step to end, so as to get a snapshot. A longer step is right too, but costs later hits.
+  int64_t next_step_tokens() const;
+  // From Suspend until the next Prepare that names it.
+  bool suspended() const;
   // The device pages, in order. Pages that wait on the host for the next step are left out. An id
   // changes only when a shared page is copied on write, or on resuming.
-  std::vector<PageId> pages() const;
+  std::vector<PageId> pages() const { return pages(0); }
+  // The same in any group, and empty for one that the model lacks. A window has kNoPage for the
+  // pages that it has passed or that wait on the host. A recurrent group has only its state.
+  std::vector<PageId> pages(int group) const;
   // Not OK once a transfer or the device has failed: the sequence's KV is then not to be trusted.
   absl::Status status() const;
 
@@ -77,6 +91,8 @@ class Sequence {
   // whose ids are known is cached at the next commit, or when the sequence ends.
   absl::Status Append(absl::Span<const Token> tokens) const;
   // Keeps at most the first `tokens`, both ids and KV: rolls back rejected speculative tokens.
+  // A window is sure to allow that for the generated tokens of its last step, up to 64, and a
+  // recurrent state never: FailedPrecondition. Fork first in that case. 0 is always allowed.
   absl::Status Truncate(int64_t tokens) const;
 
   // A second sequence with the same tokens, which shares all pages. A partial page is copied when

@@ -47,25 +47,38 @@ class Step {
   // These write to the caller's host memory, in the batch's order. A buffer that is too small is
   // refused. A larger one, as a captured graph needs, is padded to its end.
   //
-  // Rows of `width >= max_pages()` page ids, padded with `padding`.
-  absl::Status FillPageTables(absl::Span<PageId> tables, int64_t width, PageId padding = 0) const;
-  // Row i is `pages[offsets[i]]` to `pages[offsets[i + 1] - 1]`. Padding rows are empty.
-  absl::Status FillPageTablesCsr(absl::Span<int32_t> offsets, absl::Span<PageId> pages) const;
+  // Rows of `width >= max_pages()` page ids, padded with `padding`. Token t is in entry
+  // t / page_size in every group, so a window's row has padding for the pages that it has passed.
+  absl::Status FillPageTables(absl::Span<PageId> tables, int64_t width, PageId padding = 0,
+                              int group = 0) const;
+  // Row i is `pages[offsets[i]]` to `pages[offsets[i + 1] - 1]`. Padding rows are empty,
+  // and pages that a window has passed are 0.
+  absl::Status FillPageTablesCsr(absl::Span<int32_t> offsets, absl::Span<PageId> pages,
+                                 int group = 0) const;
   // Each row's length in tokens, the new ones included, padded with 0.
   absl::Status FillLengths(absl::Span<int32_t> lengths) const;
   // The slot of each new token, padded with -1.
-  absl::Status FillSlots(absl::Span<int32_t> slots) const;
-  absl::Status FillSlots(absl::Span<int64_t> slots) const;
+  absl::Status FillSlots(absl::Span<int32_t> slots, int group = 0) const;
+  absl::Status FillSlots(absl::Span<int64_t> slots, int group = 0) const;
+  // The place of each new token in its sequence, padded with 0.
+  absl::Status FillPositions(absl::Span<int32_t> positions) const;
+  absl::Status FillPositions(absl::Span<int64_t> positions) const;
+  // Row i has the new tokens `offsets[i]` to `offsets[i + 1] - 1`. Padding rows are empty.
+  absl::Status FillQueryOffsets(absl::Span<int32_t> offsets) const;
+  // For a recurrent group, which has no tables or slots: the page that each row's state is read
+  // from, and another, which the state after its last token is written to. kNoPage stands for a
+  // state that starts from nothing, for the target of a row without tokens, and for padding.
+  absl::Status FillStates(absl::Span<PageId> sources, absl::Span<PageId> targets, int group) const;
 
-  // Order later work on `stream` behind the loads of one layer, or of all, without blocking. Wait
-  // before reading or writing a layer. Both refuse a stream that is being captured.
+  // Order later work on `stream` behind the loads of one of the model's layers, or of all, without
+  // blocking. Wait before reading or writing a layer. Both refuse a stream that is being captured.
   absl::Status WaitLayer(int layer, Stream stream) const;
   absl::Status Wait(Stream stream) const;
 
   // Ends the step. `stream` must by now hold, or be ordered behind, all work that uses the step's
-  // pages. Full pages become hits at once, and at most one backup starts, which `stream` does not
-  // wait for. A backup that cannot be made is counted and is no error. After an error the step is
-  // still open.
+  // pages. Full pages become hits at once, and at most one backup starts in each group, which
+  // `stream` does not wait for. A backup that cannot be made is counted and is no error. After an
+  // error the step is still open.
   absl::Status Commit(Stream stream) const;
 
  private:

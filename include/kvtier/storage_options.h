@@ -9,7 +9,8 @@
 namespace kvtier {
 
 // The tier below the host. Pages go to it in the background once they have been backed up, and
-// come back through StartPrefetch. A store that is slow, full or down costs only misses.
+// come back through StartPrefetch. A store that is slow, full or down costs only misses. Each
+// layer group has these bounds for itself.
 struct StorageOptions {
   // None by default. It needs a kPageMajor host pool, and may serve several caches. It is called
   // on the cache's own threads, and must not call the cache or own one of its handles.

@@ -86,8 +86,10 @@ struct CacheEvent {
   Kind kind = Kind::kStored;
   Tier tier = Tier::kDevice;
   PageKey key;
-  // Empty for a request's first page.
+  // Empty for a request's first page, and for the pages of windows and snapshots.
   std::optional<PageKey> parent;
+  // A page has the same key in every layer group.
+  int group = 0;
 };
 
 struct CacheEvents {

@@ -118,6 +118,7 @@ class TransferEngine {
   const HostPool& host_pool() const;
 
  private:
+  friend struct internal::Access;
   explicit TransferEngine(std::shared_ptr<internal::EngineState> impl) : impl_(std::move(impl)) {}
 
   std::shared_ptr<internal::EngineState> impl_;

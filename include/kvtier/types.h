@@ -13,6 +13,7 @@ struct Access;
 
 // A page's number in its pool. Token `t` of page `p` has the slot `p * page_size + t`.
 using PageId = int32_t;
+inline constexpr PageId kNoPage = -1;
 
 inline constexpr int64_t kKiB = int64_t{1} << 10;
 inline constexpr int64_t kMiB = int64_t{1} << 20;

@@ -32,6 +32,18 @@ absl::Duration ReadTimeout(nb::handle timeout);
 // A name or a torch.device.
 Device ReadDevice(nb::handle device);
 
+// A record's field.
+template <typename Int>
+Int IntField(nb::handle record, const char* name) {
+  const nb::object field = record.attr(name);
+  Int value = 0;
+  if (!nb::try_cast(field, value)) {
+    Refuse(name, " is ", nb::repr(field).c_str(), "; it must be an int of ", 8 * sizeof(Int),
+           " bits");
+  }
+  return value;
+}
+
 nb::list ToList(absl::Span<const int32_t> values);
 nb::list ToList(absl::Span<const int64_t> values);
 

@@ -78,6 +78,12 @@ nb::object StorageRecord(const StorageStats& storage) {
 
 nb::object Stats(const PyCache& self) {
   const CacheStats stats = self->stats();
+  nb::list groups;
+  for (const GroupStats& group : stats.groups) {
+    groups.append(Record("GroupStats", {{"device", TierRecord(group.device)},
+                                        {"host", TierRecord(group.host)},
+                                        {"dropped_backups", group.dropped_backups}}));
+  }
   return Record("CacheStats", {{"requests", stats.requests},
                                {"input_tokens", stats.input_tokens},
                                {"device", TierRecord(stats.device)},
@@ -86,7 +92,8 @@ nb::object Stats(const PyCache& self) {
                                {"dropped_backups", stats.dropped_backups},
                                {"backup_latency", LatencyRecord(stats.backup_latency)},
                                {"load_latency", LatencyRecord(stats.load_latency)},
-                               {"transfers", ToRecord(stats.transfers)}});
+                               {"transfers", ToRecord(stats.transfers)},
+                               {"groups", groups}});
 }
 
 template <auto kCall>
@@ -129,9 +136,9 @@ PySequence Begin(const PyCache& self, PyPrefix& prefix) {
   return PySequence(Check(cache->Begin(std::move(taken))));
 }
 
-PyStep Prepare(const PyCache& self, nb::handle batch, nb::handle stream_object) {
-  const auto cache = self.Get();
-  std::vector<std::shared_ptr<Sequence>> sequences;
+// `sequences` keeps what the items borrow.
+std::vector<StepItem> ReadBatch(nb::handle batch,
+                                std::vector<std::shared_ptr<Sequence>>& sequences) {
   std::vector<StepItem> items;
   for (const nb::handle row : ReadItems("batch", batch)) {
     int64_t tokens = 0;
@@ -143,6 +150,40 @@ PyStep Prepare(const PyCache& self, nb::handle batch, nb::handle stream_object) 
     sequences.push_back(nb::cast<const PySequence&>(row[0]).Get());
     items.emplace_back(*sequences.back(), tokens);
   }
+  return items;
+}
+
+nb::list PagesNeeded(const PyCache& self, nb::handle batch) {
+  const auto cache = self.Get();
+  std::vector<std::shared_ptr<Sequence>> sequences;
+  const std::vector<StepItem> items = ReadBatch(batch, sequences);
+  return ToList(Unlocked([&] { return cache->PagesNeeded(items); }));
+}
+
+void Append(const PyCache& self, nb::handle sequence_list, nb::handle tokens) {
+  std::vector<std::shared_ptr<Sequence>> kept;
+  std::vector<const Sequence*> sequences;
+  for (const nb::handle sequence : ReadItems("sequences", sequence_list)) {
+    if (!nb::isinstance<PySequence>(sequence)) {
+      Refuse("sequences[", kept.size(), "] is ", nb::repr(sequence).c_str(),
+             "; it must be a Sequence");
+    }
+    sequences.push_back(kept.emplace_back(nb::cast<const PySequence&>(sequence).Get()).get());
+  }
+  Check(self->Append(sequences, ReadInt32s("tokens", tokens)));
+}
+
+int64_t AvailablePagesIn(const PyCache& self, int group) {
+  const int64_t groups = std::ssize(self->pools());
+  if (group < 0 || group >= groups)
+    Refuse("group is ", group, "; it must be from 0 to ", groups - 1);
+  return self->available_pages(group);
+}
+
+PyStep Prepare(const PyCache& self, nb::handle batch, nb::handle stream_object) {
+  const auto cache = self.Get();
+  std::vector<std::shared_ptr<Sequence>> sequences;
+  const std::vector<StepItem> items = ReadBatch(batch, sequences);
   const Device& device = cache->device_pool().device();
   const StreamArgument stream(device, stream_object);
   PyStep step(OpenStep{device, ShareWithLibrary(nb::borrow(stream_object)),
@@ -185,18 +226,18 @@ void BindStep(nb::module_& module) {
       .def_prop_ro("total_pages", [](const PyStep& self) { return self->step.total_pages(); })
       .def(
           "fill_page_tables",
-          [](const PyStep& self, nb::handle object, PageId padding) {
+          [](const PyStep& self, nb::handle object, PageId padding, int group) {
             const Tensor tables = Output("tables", object, 2);
-            Check(self->step.FillPageTables(SpanOf(tables), tables.shape[1], padding));
+            Check(self->step.FillPageTables(SpanOf(tables), tables.shape[1], padding, group));
           },
-          "tables"_a, nb::kw_only(), "padding"_a = 0)
+          "tables"_a, nb::kw_only(), "padding"_a = 0, "group"_a = 0)
       .def(
           "fill_page_tables_csr",
-          [](const PyStep& self, nb::handle offsets, nb::handle pages) {
+          [](const PyStep& self, nb::handle offsets, nb::handle pages, int group) {
             Check(self->step.FillPageTablesCsr(SpanOf(Output("offsets", offsets, 1)),
-                                               SpanOf(Output("pages", pages, 1))));
+                                               SpanOf(Output("pages", pages, 1)), group));
           },
-          "offsets"_a, "pages"_a)
+          "offsets"_a, "pages"_a, nb::kw_only(), "group"_a = 0)
       .def(
           "fill_lengths",
           [](const PyStep& self, nb::handle lengths) {
@@ -205,12 +246,33 @@ void BindStep(nb::module_& module) {
           "lengths"_a)
       .def(
           "fill_slots",
-          [](const PyStep& self, nb::handle object) {
+          [](const PyStep& self, nb::handle object, int group) {
             const Tensor slots = Output("slots", object, 1, /*may_be_int64=*/true);
-            Check(slots.bytes() == 8 ? self->step.FillSlots(SpanOf<int64_t>(slots))
-                                     : self->step.FillSlots(SpanOf(slots)));
+            Check(slots.bytes() == 8 ? self->step.FillSlots(SpanOf<int64_t>(slots), group)
+                                     : self->step.FillSlots(SpanOf(slots), group));
           },
-          "slots"_a)
+          "slots"_a, nb::kw_only(), "group"_a = 0)
+      .def(
+          "fill_positions",
+          [](const PyStep& self, nb::handle object) {
+            const Tensor positions = Output("positions", object, 1, /*may_be_int64=*/true);
+            Check(positions.bytes() == 8 ? self->step.FillPositions(SpanOf<int64_t>(positions))
+                                         : self->step.FillPositions(SpanOf(positions)));
+          },
+          "positions"_a)
+      .def(
+          "fill_query_offsets",
+          [](const PyStep& self, nb::handle offsets) {
+            Check(self->step.FillQueryOffsets(SpanOf(Output("offsets", offsets, 1))));
+          },
+          "offsets"_a)
+      .def(
+          "fill_states",
+          [](const PyStep& self, nb::handle sources, nb::handle targets, int group) {
+            Check(self->step.FillStates(SpanOf(Output("sources", sources, 1)),
+                                        SpanOf(Output("targets", targets, 1)), group));
+          },
+          "sources"_a, "targets"_a, nb::kw_only(), "group"_a)
       .def(
           "wait",
           [](const PyStep& self, nb::handle stream) {
@@ -246,7 +308,11 @@ void BindSequence(nb::module_& module) {
       .def_prop_ro("cached_tokens", [](const PyPrefix& self) { return self->cached_tokens(); })
       .def(
           "truncate", [](const PyPrefix& self, int64_t tokens) { Check(self->Truncate(tokens)); },
-          "tokens"_a);
+          "tokens"_a)
+      .def("catch_up", [](const PyPrefix& self) {
+        const auto prefix = self.Get();
+        return Unlocked([&] { return prefix->CatchUp(); });
+      });
 
   nb::class_<PySequence, AnyHandle>(module, "Sequence")
       .def_prop_ro("hit", [](const PySequence& self) { return HitRecord(self->hit()); })
@@ -255,6 +321,12 @@ void BindSequence(nb::module_& module) {
                    [](const PySequence& self) { return self->computed_tokens(); })
       .def_prop_ro("known_tokens", [](const PySequence& self) { return self->known_tokens(); })
       .def_prop_ro("pages", [](const PySequence& self) { return ToList(self->pages()); })
+      .def(
+          "pages_in", [](const PySequence& self, int group) { return ToList(self->pages(group)); },
+          "group"_a)
+      .def_prop_ro("next_step_tokens",
+                   [](const PySequence& self) { return self->next_step_tokens(); })
+      .def_prop_ro("suspended", [](const PySequence& self) { return self->suspended(); })
       .def("check", [](const PySequence& self) { Check(self->status()); })
       .def(
           "append",
@@ -272,11 +344,39 @@ void BindSequence(nb::module_& module) {
       });
 }
 
-void Construct(PyCache* self, const PyDevicePool& device_pool, const PyHostPool& host_pool,
-               nb::handle identity, const std::string& backup, const std::string& eviction,
-               int64_t max_events, nb::handle staging_bytes, const std::string& path,
-               int max_kernel_blocks, nb::handle store, int64_t max_queued_pages,
-               int64_t max_prefetch_pages, nb::handle store_timeout, int fetch_threads) {
+KvCache Create(const PyDevicePool& device_pool, const PyHostPool& host_pool,
+               const KvCacheOptions& options) {
+  return WithPools(device_pool, host_pool, [&](const DevicePool& device, const HostPool& host) {
+    return KvCache::Create(device, host, options);
+  });
+}
+
+KvCache Create(const ModelGeometry& model, nb::handle pool_list, const KvCacheOptions& options) {
+  std::vector<std::shared_ptr<EitherPool>> kept;
+  for (const nb::handle pair : ReadItems("pools", pool_list)) {
+    if (!nb::isinstance<nb::tuple>(pair) || nb::len(pair) != 2 ||
+        !nb::isinstance<PyDevicePool>(pair[0]) || !nb::isinstance<PyHostPool>(pair[1])) {
+      Refuse("pools[", kept.size() / 2, "] is ", nb::repr(pair).c_str(),
+             "; it must be a tuple of a DevicePool and a HostPool");
+    }
+    for (const nb::handle pool : pair) kept.push_back(nb::cast<const PyPool&>(pool).Get());
+  }
+  return Unlocked([&] {
+    std::vector<GroupPools> pools;
+    for (size_t i = 0; i < kept.size(); i += 2) {
+      pools.push_back(
+          {std::get<DevicePool>(kept[i]->value), std::get<HostPool>(kept[i + 1]->value)});
+    }
+    return KvCache::Create(model, pools, options);
+  });
+}
+
+template <typename First, typename Second>
+void Construct(PyCache* self, First first, Second second, nb::handle identity,
+               const std::string& backup, const std::string& eviction, int64_t max_events,
+               nb::handle staging_bytes, const std::string& path, int max_kernel_blocks,
+               nb::handle store, int64_t max_queued_pages, int64_t max_prefetch_pages,
+               nb::handle store_timeout, int fetch_threads) {
   KvCacheOptions options;
   options.identity = ReadIdentity(identity);
   options.backup = static_cast<BackupPolicy>(
@@ -287,10 +387,18 @@ void Construct(PyCache* self, const PyDevicePool& device_pool, const PyHostPool&
   const absl::Duration timeout = ReadDuration("store_timeout", store_timeout);
   options.storage = {store.is_none() ? nullptr : ReadStore("store", store), max_queued_pages,
                      max_prefetch_pages, timeout, fetch_threads};
-  new (self) PyCache(
-      WithPools(device_pool, host_pool, [&](const DevicePool& device, const HostPool& host) {
-        return KvCache::Create(device, host, options);
-      }));
+  new (self) PyCache(Create(first, second, options));
+}
+
+template <typename First, typename Second>
+void BindConstructor(nb::class_<PyCache, AnyHandle>& cache, nb::arg first, nb::arg second) {
+  cache.def("__init__", Construct<First, Second>, first, second, nb::kw_only(),
+            "identity"_a = nb::none(), "backup"_a = "write_through", "eviction"_a = "learned",
+            "max_events"_a = 0, "staging_bytes"_a = TransferEngineOptions().staging_bytes,
+            "path"_a = "auto", "max_kernel_blocks"_a = 0, "store"_a = nb::none(),
+            "max_queued_pages"_a = 0, "max_prefetch_pages"_a = 0,
+            "store_timeout"_a = absl::ToDoubleSeconds(StorageOptions().timeout),
+            "fetch_threads"_a = StorageOptions().fetch_threads);
 }
 
 }  // namespace
@@ -298,14 +406,11 @@ void Construct(PyCache* self, const PyDevicePool& device_pool, const PyHostPool&
 void BindCache(nb::module_& module) {
   BindSequence(module);
   BindStep(module);
-  nb::class_<PyCache, AnyHandle>(module, "KvCache", nb::is_weak_referenceable())
-      .def("__init__", Construct, "device_pool"_a, "host_pool"_a, nb::kw_only(),
-           "identity"_a = nb::none(), "backup"_a = "write_through", "eviction"_a = "learned",
-           "max_events"_a = 0, "staging_bytes"_a = TransferEngineOptions().staging_bytes,
-           "path"_a = "auto", "max_kernel_blocks"_a = 0, "store"_a = nb::none(),
-           "max_queued_pages"_a = 0, "max_prefetch_pages"_a = 0,
-           "store_timeout"_a = absl::ToDoubleSeconds(StorageOptions().timeout),
-           "fetch_threads"_a = StorageOptions().fetch_threads)
+  nb::class_<PyCache, AnyHandle> cache_class(module, "KvCache", nb::is_weak_referenceable());
+  BindConstructor<const PyDevicePool&, const PyHostPool&>(cache_class, "device_pool"_a,
+                                                          "host_pool"_a);
+  BindConstructor<const ModelGeometry&, nb::handle>(cache_class, "model"_a, "pools"_a);
+  cache_class
       .def(
           "start_prefetch",
           [](const PyCache& self, nb::handle tokens, nb::handle scope) {
@@ -323,6 +428,9 @@ void BindCache(nb::module_& module) {
       .def("begin", Begin, "prefix"_a)
       .def("prepare", Prepare, "batch"_a, nb::kw_only(), "stream"_a = nb::none())
       .def_prop_ro("available_pages", [](const PyCache& self) { return self->available_pages(); })
+      .def("available_pages_in", AvailablePagesIn, "group"_a)
+      .def("pages_needed", PagesNeeded, "batch"_a)
+      .def("append", Append, "sequences"_a, "tokens"_a)
       .def(
           "set_weights_version",
           [](const PyCache& self, nb::handle version) {

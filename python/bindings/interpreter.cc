@@ -77,6 +77,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   python::BindLifetimes(module);
   python::BindCacheOps(module);
   python::BindPools(module);
+  python::BindModelGeometry(module);
   python::BindTransfers(module);
   python::BindKeys(module);
   python::BindStores(module);

@@ -18,6 +18,7 @@ namespace nb = nanobind;
 void BindLifetimes(nb::module_& module);
 void BindCacheOps(nb::module_& module);
 void BindPools(nb::module_& module);
+void BindModelGeometry(nb::module_& module);
 void BindTransfers(nb::module_& module);
 void BindKeys(nb::module_& module);
 void BindStores(nb::module_& module);

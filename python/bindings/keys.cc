@@ -10,17 +10,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-template <typename Int>
-Int IntField(nb::handle record, const char* name) {
-  const nb::object field = record.attr(name);
-  Int value = 0;
-  if (!nb::try_cast(field, value)) {
-    Refuse(name, " is ", nb::repr(field).c_str(), "; it must be an int of ", 8 * sizeof(Int),
-           " bits");
-  }
-  return value;
-}
-
 std::string TextField(nb::handle record, const char* name) {
   return ReadText(name, record.attr(name));
 }
@@ -83,9 +72,11 @@ nb::object ToRecord(const CacheEvents& feed) {
     if (event.parent) parent = ToBytes(*event.parent);
     const char* kind = event.kind == CacheEvent::Kind::kStored ? "stored" : "removed";
     const char* tier = event.tier == Tier::kDevice ? "device" : "host";
-    events.append(
-        Record("CacheEvent",
-               {{"kind", kind}, {"tier", tier}, {"key", ToBytes(event.key)}, {"parent", parent}}));
+    events.append(Record("CacheEvent", {{"kind", kind},
+                                        {"tier", tier},
+                                        {"key", ToBytes(event.key)},
+                                        {"parent", parent},
+                                        {"group", event.group}}));
   }
   return Record("CacheEvents", {{"events", events}, {"lost", feed.lost}});
 }
@@ -122,6 +113,12 @@ void BindKeys(nb::module_& module) {
           "__init__",
           [](PageHasher* self, nb::handle identity, const KvGeometry& geometry) {
             new (self) PageHasher(Check(PageHasher::Create(ReadIdentity(identity), geometry)));
+          },
+          "identity"_a, "geometry"_a)
+      .def(
+          "__init__",
+          [](PageHasher* self, nb::handle identity, const ModelGeometry& model) {
+            new (self) PageHasher(Check(PageHasher::Create(ReadIdentity(identity), model)));
           },
           "identity"_a, "geometry"_a)
       .def(

@@ -15,7 +15,7 @@ use the tensors until that work has run. On the CPU they block until it has.
 
 import os
 from collections.abc import Iterable
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 import torch
 from typing_extensions import Buffer, Self
@@ -24,7 +24,9 @@ from kvtier._records import (
     CacheEvents,
     CacheStats,
     GroupKeys,
+    GroupPages,
     Hit,
+    LayerGroup,
     ModelIdentity,
     PageIndexStats,
     PlaneSpec,
@@ -296,9 +298,42 @@ class TransferEngine(Closable):
         """Loads all layers one after another, or `layers` as one piece."""
     def stats(self) -> TransferStats: ...
 
+class ModelGeometry:
+    """All that a model keeps, as groups of one page size. An immutable value.
+
+    A layer may be in several groups, or in none. `shared_layers` maps a layer that keeps no KV to
+    the earlier one that it reads. `layers` counts all the model's; 0 is as many as are named.
+    """
+    def __init__(
+        self,
+        groups: Iterable[LayerGroup],
+        *,
+        shared_layers: dict[int, int] | None = None,
+        layers: int = 0,
+    ) -> None: ...
+    @property
+    def groups(self) -> list[LayerGroup]: ...
+    @property
+    def shared_layers(self) -> dict[int, int]: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def page_size(self) -> int: ...
+    def places_of(self, layer: int) -> list[tuple[int, int]]:
+        """Each group that the layer reads, with its layer in that group's geometry."""
+    def split(
+        self,
+        *,
+        device_bytes: _Size = 0,
+        host_bytes: _Size = 0,
+        sequence_tokens: int = 8192,
+        step_tokens: int = 2048,
+    ) -> list[GroupPages]:
+        """Divides the bytes so that the groups fill up together, for sequences of that length."""
+
 class PageHasher:
     """Derives page keys, equal in every process and on every machine. An immutable value."""
-    def __init__(self, identity: ModelIdentity, geometry: KvGeometry) -> None: ...
+    def __init__(self, identity: ModelIdentity, geometry: KvGeometry | ModelGeometry) -> None: ...
     def keys(self, tokens: _Ints, *, scope: RequestScope | None = None) -> list[bytes]:
         """One key of 32 bytes for each full page of `tokens`."""
     def keys_from_digests(
@@ -466,7 +501,9 @@ class Prefix(Closable):
     @property
     def cached_tokens(self) -> int: ...
     def truncate(self, tokens: int) -> None:
-        """Lets go of all but the whole pages within the first `tokens`."""
+        """Falls back to the longest hit within the first `tokens`."""
+    def catch_up(self) -> int:
+        """Matches again, and returns how many more tokens a running sequence is about to cache."""
 
 class Prefetch(Closable):
     """A request whose pages are being fetched from storage. It keeps its cache.
@@ -499,13 +536,21 @@ class Sequence(Closable):
     def known_tokens(self) -> int:
         """Tokens whose ids it has: the prompt and what was appended."""
     @property
-    def pages(self) -> list[int]: ...
+    def next_step_tokens(self) -> int:
+        """The known tokens left to compute, up to where a recurrent group wants a step to end."""
+    @property
+    def suspended(self) -> bool: ...
+    @property
+    def pages(self) -> list[int]:
+        """The first group's device pages."""
+    def pages_in(self, group: int) -> list[int]:
+        """A window has -1 for the pages that it has passed. A recurrent group has its state."""
     def check(self) -> None:
         """Raises once a transfer or the device has failed."""
     def append(self, tokens: _Ints) -> None:
         """Adds the ids of generated tokens, before or after the step that computes them."""
     def truncate(self, tokens: int) -> None:
-        """Keeps at most the first `tokens`, both ids and KV."""
+        """Keeps at most the first `tokens`, both ids and KV. A state cannot be rolled back."""
     def fork(self) -> Sequence:
         """A second sequence that shares the pages, until one of the two writes."""
     def suspend(self) -> None:
@@ -525,14 +570,26 @@ class Step(Closable):
     def max_pages(self) -> int: ...
     @property
     def total_pages(self) -> int: ...
-    def fill_page_tables(self, tables: _Tensor, *, padding: int = 0) -> None:
-        """One row of page ids for each sequence, at least `max_pages` wide."""
-    def fill_page_tables_csr(self, offsets: _Tensor, pages: _Tensor) -> None:
+    def fill_page_tables(self, tables: _Tensor, *, padding: int = 0, group: int = 0) -> None:
+        """One row of page ids for each sequence, at least `max_pages` wide.
+
+        A window's row has `padding` for the pages that it has passed.
+        """
+    def fill_page_tables_csr(self, offsets: _Tensor, pages: _Tensor, *, group: int = 0) -> None:
         """Row i is `pages[offsets[i]:offsets[i + 1]]`."""
     def fill_lengths(self, lengths: _Tensor) -> None:
         """The tokens of each row, the new ones included."""
-    def fill_slots(self, slots: _Tensor) -> None:
+    def fill_slots(self, slots: _Tensor, *, group: int = 0) -> None:
         """The slot of each new token, padded with -1. `slots` may be int64."""
+    def fill_positions(self, positions: _Tensor) -> None:
+        """The place of each new token in its sequence. `positions` may be int64."""
+    def fill_query_offsets(self, offsets: _Tensor) -> None:
+        """Row i has the new tokens `offsets[i]:offsets[i + 1]`."""
+    def fill_states(self, sources: _Tensor, targets: _Tensor, *, group: int) -> None:
+        """The page that each row's state is read from, and another that it is written to.
+
+        -1 stands for a state that starts from nothing, and for the target of a row without tokens.
+        """
     def wait(self, stream: _Stream = None) -> None:
         """Orders later work on `stream` behind the loads of all layers."""
     def wait_layer(self, layer: int, *, stream: _Stream = None) -> None:
@@ -543,13 +600,34 @@ class Step(Closable):
 class KvCache(Closable):
     """A prefix cache over all tiers: tokens in, page tables out.
 
+    It has one full group, or a pair of pools for each of a model's groups.
     It keeps its pools and its store. Once it and all its handles are closed, it gives queued
     stores one more `store_timeout` and waits for the device.
     """
+    @overload
     def __init__(
         self,
         device_pool: DevicePool,
         host_pool: HostPool,
+        *,
+        identity: ModelIdentity | None = None,
+        backup: Literal["write_through", "write_back", "selective"] = "write_through",
+        eviction: _Eviction = "learned",
+        max_events: int = 0,
+        staging_bytes: _Size = ...,
+        path: _Path = "auto",
+        max_kernel_blocks: int = 0,
+        store: PageStore | str | None = None,
+        max_queued_pages: int = 0,
+        max_prefetch_pages: int = 0,
+        store_timeout: _Time = 10.0,
+        fetch_threads: int = 2,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        model: ModelGeometry,
+        pools: Iterable[tuple[DevicePool, HostPool]],
         *,
         identity: ModelIdentity | None = None,
         backup: Literal["write_through", "write_back", "selective"] = "write_through",
@@ -582,6 +660,12 @@ class KvCache(Closable):
     @property
     def available_pages(self) -> int:
         """The device pages that `prepare` could have now: the free and the evictable ones."""
+    def available_pages_in(self, group: int) -> int:
+        """The same in any group."""
+    def pages_needed(self, batch: Iterable[tuple[Sequence, int]]) -> list[int]:
+        """How many of the available pages `prepare` would take in each group."""
+    def append(self, sequences: Iterable[Sequence], tokens: _Ints) -> None:
+        """Appends one token to each sequence."""
     def set_weights_version(self, version: str | bytes) -> None:
         """From now on, finds only pages computed under `version`."""
     def clear(self, tier: Literal["device", "host"]) -> None:

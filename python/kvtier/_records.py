@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from kvtier._core import KvGeometry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,26 @@ class PlaneSpec:
     page_bytes: int
     token_rows: bool = False
     role: Literal["key", "value", "latent", "other"] = "other"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerGroup:
+    """Layers that share a page table. A recurrent group's planes are the parts of one state."""
+
+    geometry: "KvGeometry"
+    kind: Literal["full", "window", "chunked", "recurrent"] = "full"
+    window: int = 0
+    """Tokens in a window or a chunk."""
+    layers: Sequence[int] = ()
+    """The model's layer for each of the geometry's, ascending. Empty stands for 0, 1, 2..."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupPages:
+    """The sizes of a layer group's pools."""
+
+    device: int
+    host: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +218,15 @@ class StorageStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupStats:
+    """One layer group's share of CacheStats. Hits are the whole cache's."""
+
+    device: TierStats
+    host: TierStats
+    dropped_backups: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class CacheStats:
     """`requests` counts the sequences begun, and `input_tokens` the tokens of their prompts."""
 
@@ -207,6 +239,8 @@ class CacheStats:
     backup_latency: LatencyHistogram
     load_latency: LatencyHistogram
     transfers: TransferStats
+    groups: list[GroupStats] = field(default_factory=list)
+    """The counts of pages above are sums over these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +251,8 @@ class CacheEvent:
     tier: Literal["device", "host"]
     key: bytes
     parent: bytes | None
+    """None too for the pages of windows and snapshots."""
+    group: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,7 @@ absl::StatusOr<FencePtr> BackupBatch::Start() {
     for (auto& [claim, holder] : additions_) {
       group_.host_tier().writer().Store(claim.entries(), *end);
       Chain chain = std::move(claim).Publish(*end);
-      holder != nullptr ? holder->Join(std::move(chain)) : published_.push_back(std::move(chain));
+      holder != nullptr ? holder->Join(std::move(chain)) : held_.push_back(std::move(chain));
     }
   }
   additions_.clear();

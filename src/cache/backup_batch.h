@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <list>
+#include <utility>
 #include <vector>
 
 #include "cache/group_tiers.h"
@@ -29,6 +30,9 @@ class BackupBatch {
   // the pages that they go to, which are to be kept until the start. Call this at most once.
   absl::StatusOr<OwnedPages> Park(absl::Span<const PageId> sources, const FenceSet& writes);
 
+  // Keeps a hold on sources that their page table may let go of before the start.
+  void Keep(Chain sources) { held_.push_back(std::move(sources)); }
+
   // Queues the backup, and returns its end. An error undoes the additions.
   absl::StatusOr<FencePtr> Start();
   // The same, but an error only counts the pages as dropped.
@@ -49,7 +53,7 @@ class BackupBatch {
   std::vector<PageId> parked_from_;
   std::vector<PageId> parked_to_;
   FenceSet waits_;
-  std::vector<Chain> published_;
+  std::vector<Chain> held_;
 };
 
 // Backs up the device entries that have just been evicted, with the ancestors that the host lacks.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "cache/request.h"
 #include "core/arithmetic.h"
 #include "core/status.h"
@@ -25,63 +24,75 @@ constexpr int64_t kResumePoints = 2;
 // What one group asks of one tier, in pages.
 struct Demand {
   int64_t page_bytes;
-  int64_t least;
   int64_t per_sequence;
   // Beside those of the sequences.
   int64_t fixed = 0;
 };
+using DemandOf = Demand (*)(const LayerGroup& group, int64_t sequence_pages, int64_t step_pages);
 
-Demand OnDevice(const LayerGroup& group, const Budget& budget) {
+Demand OnDevice(const LayerGroup& group, int64_t sequence_pages, int64_t step_pages) {
   const int64_t bytes = group.geometry.page_bytes();
-  const int64_t whole = DivideUp(budget.sequence_tokens, group.geometry.page_size());
-  if (group.kind == GroupKind::kFull) return {bytes, 1, whole};
-  if (group.kind == GroupKind::kRecurrent) return {bytes, kStatesOnDevice, kStatesOnDevice};
-  const int64_t running = group.hit_pages() + 2;
-  const int64_t step = DivideUp(budget.step_tokens, group.geometry.page_size());
-  if (running >= whole) return {bytes, 1, whole};
-  return {bytes, std::min(whole, running + step), running, step};
+  if (group.kind == GroupKind::kFull) return {bytes, sequence_pages};
+  if (group.kind == GroupKind::kRecurrent) return {bytes, kStatesOnDevice};
+  // A running window starts and ends within a page.
+  const int64_t running = std::min(sequence_pages, group.hit_pages() + 2);
+  return {bytes, running, std::min(step_pages, sequence_pages - running)};
 }
 
-Demand OnHost(const LayerGroup& group, const Budget& budget) {
+Demand OnHost(const LayerGroup& group, int64_t sequence_pages, int64_t /*step_pages*/) {
   const int64_t bytes = internal::PaddedPageBytes(HostLayout::kPageMajor, group.geometry);
-  const int64_t whole = DivideUp(budget.sequence_tokens, group.geometry.page_size());
-  if (group.kind == GroupKind::kFull) return {bytes, 1, whole};
-  if (group.kind == GroupKind::kRecurrent) return {bytes, 1, kResumePoints};
-  if (group.hit_pages() >= whole) return {bytes, 1, whole};
-  return {bytes, group.hit_pages() + 1, std::min(whole, kResumePoints * group.hit_pages())};
+  if (group.kind == GroupKind::kFull) return {bytes, sequence_pages};
+  return {bytes, std::min(sequence_pages, kResumePoints * group.hit_pages())};
 }
 
-// Gives each demand its pages for as many sequences as fit, which need be no whole number.
+// The last value from `fits` up to `too_much` for which `holds` does.
+template <typename Holds>
+double Bisect(double fits, double too_much, Holds holds) {
+  for (int i = 0; i < 128; ++i) {
+    const double middle = (fits + too_much) / 2;
+    (holds(middle) ? fits : too_much) = middle;
+  }
+  return fits;
+}
+
+// Gives each group its pages for as many sequences as fit, which need be no whole number, or else
+// for the longest one that fits.
 absl::StatusOr<std::vector<int64_t>> Divide(const char* name, int64_t bytes,
-                                            absl::Span<const Demand> demands) {
+                                            absl::Span<const LayerGroup> groups,
+                                            const Budget& budget, DemandOf demand_of) {
   KVTIER_RETURN_IF_ERROR(CheckRange(name, bytes, 0, kMaxBudgetBytes));
-  std::vector<int64_t> pages(demands.size());
+  std::vector<int64_t> pages(groups.size());
   if (bytes == 0) return pages;
-  const auto cost_of = [&](double sequences) {
+  const int64_t page_size = groups.front().geometry.page_size();
+  const auto cost_of = [&](double sequences, int64_t sequence_pages) {
     double cost = 0;
-    for (size_t i = 0; i < demands.size(); ++i) {
-      const Demand& demand = demands[i];
-      const double wanted = sequences * demand.per_sequence + std::min(sequences, 1.0) * demand.fixed;
-      pages[i] = std::max<int64_t>(demand.least, std::min<double>(wanted, bytes + 1));
+    for (size_t i = 0; i < groups.size(); ++i) {
+      const Demand demand =
+          demand_of(groups[i], sequence_pages, DivideUp(budget.step_tokens, page_size));
+      pages[i] = std::min<double>(sequences * demand.per_sequence + demand.fixed, bytes + 1);
       cost += static_cast<double>(pages[i]) * demand.page_bytes;
     }
     return cost;
   };
-  if (const double least = cost_of(0); least > bytes) {
-    return internal::InvalidArgument(name, " is ", bytes, "; these groups need at least ",
-                                     absl::StrFormat("%.0f", least));
+  if (cost_of(1, 1) > bytes) {
+    int64_t least = 0;
+    for (const LayerGroup& group : groups) {
+      const Demand demand = demand_of(group, 1, 1);
+      least += demand.per_sequence * demand.page_bytes;
+    }
+    return internal::InvalidArgument(name, " is ", bytes, "; these groups need at least ", least);
   }
-  double fits = 0;
-  double too_many = bytes + 1;
-  for (int i = 0; i < 128; ++i) {
-    const double middle = (fits + too_many) / 2;
-    (cost_of(middle) <= bytes ? fits : too_many) = middle;
-  }
+  const auto length = static_cast<int64_t>(
+      Bisect(1, DivideUp(budget.sequence_tokens, page_size) + 0.5,
+             [&](double tried) { return cost_of(1, static_cast<int64_t>(tried)) <= bytes; }));
+  const double sequences =
+      Bisect(1, bytes + 1, [&](double tried) { return cost_of(tried, length) <= bytes; });
   // What is left over of a large page goes to the first group that can use it.
-  auto left = static_cast<int64_t>(bytes - cost_of(fits));
-  for (size_t i = 0; i < demands.size(); ++i) {
-    pages[i] += left / demands[i].page_bytes;
-    left %= demands[i].page_bytes;
+  auto left = static_cast<int64_t>(bytes - cost_of(sequences, length));
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const int64_t page_bytes = demand_of(groups[i], 1, 1).page_bytes;
+    pages[i] += left / page_bytes;
+    left %= page_bytes;
   }
   return pages;
 }
@@ -92,14 +103,10 @@ absl::StatusOr<std::vector<GroupPages>> ModelGeometry::Split(const Budget& budge
   KVTIER_RETURN_IF_ERROR(
       CheckRange("sequence_tokens", budget.sequence_tokens, 1, internal::kMaxTokens));
   KVTIER_RETURN_IF_ERROR(CheckRange("step_tokens", budget.step_tokens, 1, internal::kMaxTokens));
-  std::vector<Demand> on_device;
-  std::vector<Demand> on_host;
-  for (const LayerGroup& group : groups_) {
-    on_device.push_back(OnDevice(group, budget));
-    on_host.push_back(OnHost(group, budget));
-  }
-  KVTIER_ASSIGN_OR_RETURN(const auto device, Divide("device_bytes", budget.device_bytes, on_device));
-  KVTIER_ASSIGN_OR_RETURN(const auto host, Divide("host_bytes", budget.host_bytes, on_host));
+  KVTIER_ASSIGN_OR_RETURN(const auto device,
+                          Divide("device_bytes", budget.device_bytes, groups_, budget, OnDevice));
+  KVTIER_ASSIGN_OR_RETURN(const auto host,
+                          Divide("host_bytes", budget.host_bytes, groups_, budget, OnHost));
   std::vector<GroupPages> pages(groups_.size());
   for (size_t i = 0; i < pages.size(); ++i) pages[i] = {device[i], host[i]};
   return pages;

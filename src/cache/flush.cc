@@ -44,12 +44,12 @@ std::vector<Path> ListPaths(const PageTier& tier,
 // backup policy's business.
 class Flusher {
  public:
-  Flusher(CacheState& cache, absl::Duration timeout)
+  Flusher(CacheState& cache, GroupTiers& group, absl::Duration timeout, int64_t groups_left)
       : cache_(cache),
-        group_(cache.group()),
+        group_(group),
         writer_(group_.host_tier().writer()),
         generation_(group_.generation()),
-        halfway_(absl::Now() + timeout / 2),
+        halfway_(absl::Now() + timeout / (2 * groups_left)),
         deadline_(absl::Now() + timeout) {}
 
   absl::Status Run() {
@@ -57,8 +57,8 @@ class Flusher {
     const std::vector<Path> paths = ListPaths(group_.device(), [](const auto&) { return true; });
     KVTIER_RETURN_IF_ERROR(writer_.enabled() ? ToStores(paths) : ToHost(paths));
     if (unplaced_ == 0) return absl::OkStatus();
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the host has no room for ", unplaced_, " of the device's pages"));
+    return absl::ResourceExhaustedError(absl::StrCat("the host has no room for ", unplaced_,
+                                                     " of the device's pages", group_.InGroup()));
   }
 
  private:
@@ -211,7 +211,14 @@ class Flusher {
 
 absl::Status Flush(CacheState& cache, absl::Duration timeout) {
   const MutexLock lock(cache.mutex());
-  return Flusher(cache, timeout).Run();
+  const absl::Time start = absl::Now();
+  absl::Status status;
+  // A group that fails keeps no other from its turn, and a slow store leaves each some time.
+  int64_t left = std::ssize(cache.groups());
+  for (const auto& group : cache.groups()) {
+    status.Update(Flusher(cache, *group, timeout - (absl::Now() - start), left--).Run());
+  }
+  return status;
 }
 
 }  // namespace kvtier::internal

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
+#include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "cache/device_link.h"
 #include "cache/entry_watch.h"
@@ -15,19 +18,31 @@
 
 namespace kvtier::internal {
 
-// The layers that share a page table: their pools, and a tier for each. Its tiers are always of the
-// same generation, and every device entry's parent is on the device.
+// A layer group's pools, and a tier for each. Its tiers are always of the same generation. In a
+// full group every device entry's parent is on the device. In the others, the *tail* groups, a hit
+// needs only its last pages, and entries stand alone.
 //
 // Create and the destructor are called without the cache's lock, and the const calls need none.
 class GroupTiers {
  public:
-  // The lock, the link and the feed outlive it.
+  // The lock, the link, the feed and `spec` outlive it.
   static absl::StatusOr<std::unique_ptr<GroupTiers>> Create(Mutex& mutex, DeviceLink& link,
-                                                            EventFeed& feed,
-                                                            const DevicePool& device_pool,
-                                                            const HostPool& host_pool,
+                                                            EventFeed& feed, int index,
+                                                            const LayerGroup& spec,
+                                                            TransferEngine engine,
                                                             const KvCacheOptions& options);
 
+  int index() const { return index_; }
+  const LayerGroup& spec() const { return spec_; }
+  bool is_full() const { return spec_.kind == GroupKind::kFull; }
+  // The first page that a hit of `pages` needs.
+  int64_t FirstPageOfHit(int64_t pages) const {
+    return spec_.FirstPage(pages * spec_.geometry.page_size());
+  }
+  // The longest hit of at most `limit` pages that needs only pages for which `has` holds.
+  int64_t LongestHit(int64_t limit, absl::FunctionRef<bool(int64_t page)> has) const;
+  // For messages: " in group 2", or nothing for the first.
+  std::string InGroup() const;
   const TransferEngine& engine() const { return engine_; }
   DeviceLink& link() const { return link_; }
   HostTier& host_tier() const { return *host_tier_; }
@@ -50,6 +65,16 @@ class GroupTiers {
     mutex_.AssertHeld();
     return watches_;
   }
+  // The device's snapshots that are kept only in case their sequence ends before its next.
+  absl::flat_hash_set<PageKey>& interim_snapshots() {
+    mutex_.AssertHeld();
+    return interim_snapshots_;
+  }
+  bool InMemory(const PageKey& key) {
+    return device().FindPublished(key) != kNoEntry || host().FindPublished(key) != kNoEntry;
+  }
+  // ResourceExhausted unless the host can give so many pages.
+  absl::Status CheckRoomToSuspend(int64_t pages);
   int64_t generation() { return device().table().generation(); }
 
   // As PageTier's, for both tiers.
@@ -58,21 +83,25 @@ class GroupTiers {
   // Running requests give up the host's copies of their pages first.
   void ClearHost();
   void CountDroppedBackups(int64_t pages);
-  // Sets what it knows of `stats`.
+  // Adds what it knows to `stats`.
   void Report(CacheStats& stats);
 
  private:
-  GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, TransferEngine engine,
-             EntryTable device_table, std::unique_ptr<HostTier> host_tier, BackupPolicy policy);
+  GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, int index, const LayerGroup& spec,
+             TransferEngine engine, EntryTable device_table, std::unique_ptr<HostTier> host_tier,
+             BackupPolicy policy);
 
   Mutex& mutex_;
   DeviceLink& link_;
+  const int index_;
+  const LayerGroup& spec_;
   const TransferEngine engine_;
   const BackupPolicy backup_policy_;
   const bool backs_up_once_;
   PageTier device_ ABSL_GUARDED_BY(mutex_);
   SharedPages shared_pages_ ABSL_GUARDED_BY(mutex_);
   EntryWatch::List watches_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<PageKey> interim_snapshots_ ABSL_GUARDED_BY(mutex_);
   int64_t dropped_backups_ ABSL_GUARDED_BY(mutex_) = 0;
   // Last, so that its threads end before the rest is destroyed.
   const std::unique_ptr<HostTier> host_tier_;

@@ -60,12 +60,41 @@ absl::StatusOr<Prefix> HoldPrefix(const std::shared_ptr<CacheState>& cache,
   return Access::Make<Prefix>(live);
 }
 
+// `list[i]` names it in a message.
+absl::Status CheckOwn(const std::shared_ptr<CacheState>& cache, const Sequence* sequence,
+                      const char* list, size_t i) {
+  if (sequence == nullptr || !Access::Impl(*sequence)) {
+    return InvalidArgument(list, "[", i, "] is an empty sequence");
+  }
+  if (Access::Impl(*sequence)->cache() == cache) return absl::OkStatus();
+  return InvalidArgument(list, "[", i, "] belongs to another cache");
+}
+
+absl::StatusOr<std::unique_ptr<OpenStep>> NewStep(const std::shared_ptr<CacheState>& cache,
+                                                  absl::Span<const StepItem> batch, Stream stream) {
+  std::vector<OpenStep::Row> rows;
+  rows.reserve(batch.size());
+  for (size_t i = 0; i < batch.size(); ++i) {
+    KVTIER_RETURN_IF_ERROR(CheckOwn(cache, batch[i].sequence, "batch", i));
+    rows.push_back({Access::Impl(*batch[i].sequence), batch[i].tokens});
+  }
+  return std::make_unique<OpenStep>(cache, std::move(rows), stream);
+}
+
 }  // namespace
 
 absl::StatusOr<KvCache> KvCache::Create(const DevicePool& device_pool, const HostPool& host_pool,
                                         const KvCacheOptions& options) {
+  KVTIER_ASSIGN_OR_RETURN(const ModelGeometry model,
+                          ModelGeometry::Create({{device_pool.geometry()}}));
+  return Create(model, {{device_pool, host_pool}}, options);
+}
+
+absl::StatusOr<KvCache> KvCache::Create(const ModelGeometry& model,
+                                        absl::Span<const GroupPools> pools,
+                                        const KvCacheOptions& options) {
   KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<CacheState> state,
-                          CacheState::Create(device_pool, host_pool, options));
+                          CacheState::Create(model, pools, options));
   return KvCache(std::make_shared<internal::CacheRoot>(std::move(state)));
 }
 
@@ -95,9 +124,8 @@ absl::StatusOr<Hit> KvCache::Lookup(absl::Span<const Token> tokens,
     const auto keys = absl::MakeSpan(hashed.keys).first((tokens.size() - 1) / page_size);
     const MutexLock lock(cache.mutex());
     if (hashed.version.generation != cache.key_version().generation) continue;
-    const int64_t on_device = cache.group().device().CountRun(keys);
-    const int64_t on_host = cache.group().host().CountRun(keys.subspan(on_device));
-    return Hit{on_device * page_size, on_host * page_size};
+    const auto [cached, on_device] = cache.Lookup(keys);
+    return Hit{on_device * page_size, (cached - on_device) * page_size};
   }
 }
 
@@ -114,17 +142,7 @@ absl::StatusOr<Sequence> KvCache::Begin(Prefix prefix) const {
 absl::StatusOr<Step> KvCache::Prepare(absl::Span<const StepItem> batch, Stream stream) const {
   const std::shared_ptr<CacheState>& cache = impl_->state();
   impl_->deferred_steps()->Abandon(stream);
-  std::vector<OpenStep::Row> rows;
-  rows.reserve(batch.size());
-  for (size_t i = 0; i < batch.size(); ++i) {
-    if (batch[i].sequence == nullptr || !Access::Impl(*batch[i].sequence)) {
-      return InvalidArgument("batch[", i, "] is an empty sequence");
-    }
-    const std::shared_ptr<LiveRequest>& live = Access::Impl(*batch[i].sequence);
-    if (live->cache() != cache) return InvalidArgument("batch[", i, "] belongs to another cache");
-    rows.push_back({live, batch[i].tokens});
-  }
-  auto step = std::make_unique<OpenStep>(cache, std::move(rows), stream);
+  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<OpenStep> step, NewStep(cache, batch, stream));
   {
     const MutexLock lock(cache->mutex());
     KVTIER_RETURN_IF_ERROR(step->Open());
@@ -133,9 +151,36 @@ absl::StatusOr<Step> KvCache::Prepare(absl::Span<const StepItem> batch, Stream s
       std::make_shared<internal::StepState>(cache, impl_->deferred_steps(), std::move(step)));
 }
 
-int64_t KvCache::available_pages() const {
+int64_t KvCache::available_pages(int group) const {
+  const auto groups = impl_->state()->groups();
   const MutexLock lock(impl_->state()->mutex());
-  return impl_->state()->group().device().available();
+  return group >= 0 && group < std::ssize(groups) ? groups[group]->device().available() : 0;
+}
+
+absl::StatusOr<std::vector<int64_t>> KvCache::PagesNeeded(absl::Span<const StepItem> batch) const {
+  KVTIER_ASSIGN_OR_RETURN(const std::unique_ptr<OpenStep> step,
+                          NewStep(impl_->state(), batch, Stream()));
+  const MutexLock lock(impl_->state()->mutex());
+  return step->CountPages();
+}
+
+absl::Status KvCache::Append(absl::Span<const Sequence* const> sequences,
+                             absl::Span<const Token> tokens) const {
+  if (sequences.size() != tokens.size()) {
+    return InvalidArgument("there are ", sequences.size(), " sequences and ", tokens.size(),
+                           " tokens; each sequence takes one");
+  }
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    KVTIER_RETURN_IF_ERROR(CheckOwn(impl_->state(), sequences[i], "sequences", i));
+  }
+  const MutexLock lock(impl_->state()->mutex());
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    const absl::Status status = Access::Impl(*sequences[i])->Append(tokens.subspan(i, 1));
+    if (status.ok()) continue;
+    while (i > 0) Access::Impl(*sequences[--i])->UndoAppend();
+    return status;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status KvCache::SetWeightsVersion(const std::string& version) const {
@@ -143,16 +188,14 @@ absl::Status KvCache::SetWeightsVersion(const std::string& version) const {
 }
 
 absl::Status KvCache::Clear(Tier tier) const {
-  const MutexLock lock(impl_->state()->mutex());
-  switch (tier) {
-    case Tier::kDevice:
-      impl_->state()->group().device().Clear();
-      return absl::OkStatus();
-    case Tier::kHost:
-      impl_->state()->group().ClearHost();
-      return absl::OkStatus();
+  if (tier != Tier::kDevice && tier != Tier::kHost) {
+    return InvalidArgument("tier is ", static_cast<int>(tier), "; it must be kDevice or kHost");
   }
-  return InvalidArgument("tier is ", static_cast<int>(tier), "; it must be kDevice or kHost");
+  const MutexLock lock(impl_->state()->mutex());
+  for (const auto& group : impl_->state()->groups()) {
+    tier == Tier::kDevice ? group->device().Clear() : group->ClearHost();
+  }
+  return absl::OkStatus();
 }
 
 absl::Status KvCache::Drain(absl::Duration timeout) const { return impl_->state()->Drain(timeout); }
@@ -164,10 +207,9 @@ absl::Status KvCache::Flush(absl::Duration timeout) const {
 CacheStats KvCache::stats() const { return impl_->state()->stats(); }
 CacheEvents KvCache::TakeEvents() const { return impl_->state()->TakeEvents(); }
 
-const DevicePool& KvCache::device_pool() const {
-  return impl_->state()->group().engine().device_pool();
-}
-
-const HostPool& KvCache::host_pool() const { return impl_->state()->group().engine().host_pool(); }
+const ModelGeometry& KvCache::model() const { return impl_->state()->model(); }
+absl::Span<const GroupPools> KvCache::pools() const { return impl_->state()->pools(); }
+const DevicePool& KvCache::device_pool() const { return pools().front().device; }
+const HostPool& KvCache::host_pool() const { return pools().front().host; }
 
 }  // namespace kvtier

@@ -4,6 +4,8 @@
 #include <cassert>
 #include <utility>
 
+#include "cache/full_table.h"
+#include "cache/tail_table.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
@@ -15,11 +17,20 @@ LiveRequest::LiveRequest(std::shared_ptr<CacheState> cache, Request request)
     : cache_(std::move(cache)), mutex_(cache_->mutex()), request_(std::move(request)) {}
 
 LiveRequest::~LiveRequest() {
-  if (!table_) return;
+  if (tables_.empty()) return;
   const MutexLock lock(mutex_);
+  cache_->mutex().AssertHeld();
   assert(!in_step_);
-  if (forks_) table_->End(/*is_last_fork=*/--*forks_ == 0);
-  table_.reset();
+  if (forks_) {
+    cache_->running().Remove(*request_);
+    if (cache_->has_tails()) {
+      cache_->partings().Record(
+          request_->keys().subspan(request_->prompt_tokens() / request_->page_size()));
+    }
+    const bool is_last_fork = --*forks_ == 0;
+    for (const auto& table : tables_) table->End(is_last_fork);
+  }
+  tables_.clear();
 }
 
 Hit LiveRequest::hit() const {
@@ -31,22 +42,47 @@ absl::Status LiveRequest::Match(int64_t max_pages) {
   mutex_.AssertHeld();
   cache_->mutex().AssertHeld();
   if (const KeyVersion& now = cache_->key_version(); now.generation != request_->generation()) {
-    table_.reset();
+    tables_.clear();
     fetched_ = {};
     KVTIER_RETURN_IF_ERROR(request_->Rekey(now));
   }
-  if (!table_) table_.emplace(cache_->group(), *request_);
-  table_->Match(max_pages);
-  CutMatch(max_pages);
+  for (const auto& group : cache_->groups().subspan(tables_.size())) {
+    if (group->is_full()) {
+      tables_.push_back(std::make_unique<FullTable>(*group, *request_));
+    } else {
+      tables_.push_back(std::make_unique<TailTable>(*group, *request_));
+    }
+  }
+  int64_t limit = max_pages_ = max_pages;
+  for (const auto& table : tables_) limit = std::min(limit, table->Match(max_pages));
+  HoldLongestHit(limit);
   return absl::OkStatus();
 }
 
 void LiveRequest::CutMatch(int64_t max_pages) {
   mutex_.AssertHeld();
-  table_->CutMatch(max_pages);
+  if (max_pages < request_->full_pages()) HoldLongestHit(max_pages);
+}
+
+absl::StatusOr<int64_t> LiveRequest::CatchUp() {
+  mutex_.AssertHeld();
+  cache_->mutex().AssertHeld();
+  KVTIER_RETURN_IF_ERROR(cache_->link().status());
+  KVTIER_RETURN_IF_ERROR(Match(max_pages_));
+  const int64_t cached = request_->full_pages();
+  const int64_t coming =
+      cache_->running().Await(request_->keys().first(max_pages_), cached, request_->generation());
+  return (coming - cached) * request_->page_size();
+}
+
+void LiveRequest::HoldLongestHit(int64_t limit) {
   const int64_t page_size = request_->page_size();
-  const int64_t on_device = table_->device_end();
-  const int64_t cached = table_->cached_end();
+  const int64_t cached = cache_->FitToTails(request_->keys().first(limit));
+  int64_t on_device = cached;
+  for (const auto& group : cache_->groups()) {
+    const int64_t own = tables_[group->index()]->CutMatch(cached);
+    on_device = std::min(on_device, cache_->LeadingPages(*group, cached, own));
+  }
   const int64_t fetched =
       std::max<int64_t>(0, std::min(fetched_.end, cached) - std::max(fetched_.begin, on_device));
   request_->SetComputed(cached * page_size);
@@ -57,9 +93,7 @@ void LiveRequest::CutMatch(int64_t max_pages) {
 
 void LiveRequest::NoteFetched(PageRange pages) {
   mutex_.AssertHeld();
-  if (pages.begin == pages.end) return;
-  if (fetched_.begin == fetched_.end) fetched_ = pages;
-  fetched_ = {std::min(fetched_.begin, pages.begin), std::max(fetched_.end, pages.end)};
+  fetched_.Cover(pages);
 }
 
 absl::Status LiveRequest::Begin() {
@@ -70,10 +104,23 @@ absl::Status LiveRequest::Begin() {
     return absl::FailedPreconditionError("the weights version has changed; match the tokens again");
   }
   CutMatch(request_->matchable_pages());
-  table_->Begin();
+  if (cache_->has_tails()) FindResumePoints();
+  for (const auto& table : tables_) table->Begin();
+  cache_->running().Add(*request_);
   forks_ = std::make_shared<int64_t>(1);
   cache_->CountRequest(request_->known_tokens(), hit_);
   return absl::OkStatus();
+}
+
+// Its hit, where it parts from earlier requests, and the end of its prompt. The tables add its end.
+void LiveRequest::FindResumePoints() {
+  cache_->mutex().AssertHeld();
+  const int64_t hit = request_->full_pages();
+  const int64_t seen = cache_->partings().Record(request_->keys());
+  request_->AddResumePoint({hit, /*is_shared=*/true});
+  request_->AddResumePoint(
+      {std::clamp(seen, hit, request_->matchable_pages()), /*is_shared=*/true});
+  request_->AddResumePoint({request_->matchable_pages()});
 }
 
 absl::Status LiveRequest::CheckNotInStep() const {
@@ -91,8 +138,10 @@ absl::Status LiveRequest::Truncate(int64_t tokens) {
   KVTIER_RETURN_IF_ERROR(CheckRange("tokens", tokens, 0, kMaxTokens));
   KVTIER_RETURN_IF_ERROR(CheckNotInStep());
   const bool rolls_back = tokens < request_->computed();
+  const auto tables = absl::MakeSpan(tables_).first(rolls_back ? tables_.size() : 0);
+  for (const auto& table : tables) KVTIER_RETURN_IF_ERROR(table->CheckRollBack(tokens));
   request_->Truncate(tokens);
-  if (rolls_back) table_->Trim();
+  for (const auto& table : tables) table->Trim();
   return absl::OkStatus();
 }
 
@@ -111,9 +160,8 @@ absl::Status LiveRequest::ForkFrom(LiveRequest& parent) {
         absl::StrCat("the sequence has computed ", original.computed(), " tokens but knows only ",
                      original.known_tokens(), "; append their ids first"));
   }
-  // Publishing now ensures that no page becomes an entry while it has several owners.
-  parent.table_->PublishAlone();
-  table_.emplace(*parent.table_, request_.emplace(original));
+  request_.emplace(original);
+  for (const auto& table : parent.tables_) tables_.push_back(table->Fork(*request_));
   hit_ = parent.hit_;
   forks_ = parent.forks_;
   ++*forks_;
@@ -124,43 +172,53 @@ absl::Status LiveRequest::Suspend() {
   mutex_.AssertHeld();
   KVTIER_RETURN_IF_ERROR(cache_->link().status());
   KVTIER_RETURN_IF_ERROR(CheckNotInStep());
-  KVTIER_RETURN_IF_ERROR(table_->Suspend());
+  for (const auto& table : tables_) KVTIER_RETURN_IF_ERROR(table->CheckRoomToSuspend());
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    const absl::Status status = tables_[i]->BackUpToSuspend();
+    if (status.ok()) continue;
+    while (i > 0) tables_[--i]->CancelSuspension();
+    return status;
+  }
+  for (const auto& table : tables_) table->Suspend();
   suspended_ = true;
+  cache_->mutex().AssertHeld();
+  cache_->running().Remove(*request_);
   return absl::OkStatus();
 }
 
-void LiveRequest::EnterStep(int64_t tokens, StepPages& step) {
+void LiveRequest::EnterStep(int64_t tokens, absl::Span<StepPages> step) {
   mutex_.AssertHeld();
   assert(!in_step_);
   in_step_ = true;
-  table_->PlanStep(tokens, step);
+  for (size_t i = 0; i < step.size(); ++i) tables_[i]->PlanStep(tokens, step[i]);
 }
 
 void LiveRequest::LeaveStep() {
   mutex_.AssertHeld();
   in_step_ = false;
-  table_->UndoStep();
+  for (const auto& table : tables_) table->UndoStep();
 }
 
-void LiveRequest::TakeStep(int64_t tokens, StepPages& step) {
+void LiveRequest::TakeStep(int64_t tokens, absl::Span<StepPages> step) {
   mutex_.AssertHeld();
-  suspended_ = false;
-  table_->TakeStep(tokens, step);
+  if (std::exchange(suspended_, false)) {
+    cache_->mutex().AssertHeld();
+    cache_->running().Add(*request_);
+  }
+  for (size_t i = 0; i < step.size(); ++i) tables_[i]->TakeStep(tokens, step[i]);
 }
 
-void LiveRequest::CommitStep(int64_t tokens, const FencePtr& end, BackupBatch& backup) {
+void LiveRequest::CommitStep(int64_t tokens, const FencePtr& end, absl::Span<BackupBatch> backups) {
   mutex_.AssertHeld();
   in_step_ = false;
   request_->SetComputed(request_->computed() + tokens);
-  table_->EndStep(end);
-  table_->Publish(backup);
+  for (size_t i = 0; i < backups.size(); ++i) tables_[i]->CommitStep(tokens, end, backups[i]);
 }
 
 void LiveRequest::AbandonStep(const FencePtr& end) {
   mutex_.AssertHeld();
   in_step_ = false;
-  table_->EndStep(end);
-  table_->DropUncomputed();
+  for (const auto& table : tables_) table->AbandonStep(end);
 }
 
 }  // namespace kvtier::internal

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "absl/container/inlined_vector.h"
 #include "cache/cache_state.h"
 #include "cache/page_table.h"
 #include "cache/request.h"
@@ -11,9 +12,9 @@
 
 namespace kvtier::internal {
 
-// A request with its page table, from its match to its end: what a Prefix and then a Sequence point
-// to. It keeps its cache alive. The constructors and the destructor are called without the cache's
-// lock; all other calls but cache() need it.
+// A request with a page table for each layer group, from its match to its end: what a Prefix and
+// then a Sequence point to. It keeps its cache alive. The constructors and the destructor are
+// called without the cache's lock; all other calls but cache() need it.
 class LiveRequest {
  public:
   // Holds nothing yet.
@@ -29,9 +30,13 @@ class LiveRequest {
     mutex_.AssertHeld();
     return *request_;
   }
-  const PageTable& table() const {
+  const PageTable& table(int group) const {
     mutex_.AssertHeld();
-    return *table_;
+    return *tables_[group];
+  }
+  bool suspended() const {
+    mutex_.AssertHeld();
+    return suspended_;
   }
   Hit hit() const;
   bool in_step() const {
@@ -39,36 +44,47 @@ class LiveRequest {
     return in_step_;
   }
 
-  // As a prefix. Holds what the tiers have of the first `max_pages`, under the keys of the current
+  // As a prefix. Holds the longest hit of at most `max_pages`, under the keys of the current
   // weights version. May be repeated.
   absl::Status Match(int64_t max_pages);
   void CutMatch(int64_t max_pages);
+  absl::StatusOr<int64_t> CatchUp();
   // These pages count as hits in storage from the next match on.
   void NoteFetched(PageRange pages);
 
   // As KvCache's and Sequence's.
   absl::Status Begin();
   absl::Status Append(absl::Span<const Token> tokens);
+  // Takes back the token that was just appended.
+  void UndoAppend() {
+    mutex_.AssertHeld();
+    request_->ForgetIds(request_->known_tokens() - 1);
+  }
   absl::Status Truncate(int64_t tokens);
   absl::Status ForkFrom(LiveRequest& parent);
   absl::Status Suspend();
 
   // As a row of a step: it enters and plans. Then it takes its pages and, in the end, commits or
-  // abandons the step, or else it leaves as it came.
-  void EnterStep(int64_t tokens, StepPages& step);
+  // abandons the step, or else it leaves as it came. The spans have an item for each group.
+  void EnterStep(int64_t tokens, absl::Span<StepPages> step);
   void LeaveStep();
-  void TakeStep(int64_t tokens, StepPages& step);
-  void CommitStep(int64_t tokens, const FencePtr& end, BackupBatch& backup);
+  void TakeStep(int64_t tokens, absl::Span<StepPages> step);
+  void CommitStep(int64_t tokens, const FencePtr& end, absl::Span<BackupBatch> backups);
   void AbandonStep(const FencePtr& end);
 
  private:
+  // No full group has fewer than `limit` pages.
+  void HoldLongestHit(int64_t limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FindResumePoints() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckNotInStep() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<CacheState> cache_;
   Mutex& mutex_;
   std::optional<Request> request_ ABSL_GUARDED_BY(mutex_);
   // Made by the first match.
-  std::optional<PageTable> table_ ABSL_GUARDED_BY(mutex_);
+  absl::InlinedVector<std::unique_ptr<PageTable>, 3> tables_ ABSL_GUARDED_BY(mutex_);
+  // Of the last match.
+  int64_t max_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   bool in_step_ ABSL_GUARDED_BY(mutex_) = false;
   bool suspended_ ABSL_GUARDED_BY(mutex_) = false;
   Hit hit_ ABSL_GUARDED_BY(mutex_);

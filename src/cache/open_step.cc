@@ -4,6 +4,7 @@
 #include <cassert>
 
 #include "cache/backup_batch.h"
+#include "cache/full_table.h"
 #include "cache/step_pages.h"
 #include "core/status.h"
 
@@ -12,11 +13,10 @@ namespace {
 
 constexpr size_t kLookAhead = 4;
 
-void PrefetchRow(const OpenStep::Row& row) {
-  if (!row.pages.empty()) __builtin_prefetch(&row.pages.back());
+void PrefetchObject(const void* object, size_t bytes) {
   constexpr size_t kCacheLine = 64;
-  for (size_t at = 0; at < sizeof(LiveRequest); at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const std::byte*>(row.request.get()) + at);
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const std::byte*>(object) + at);
   }
 }
 
@@ -37,34 +37,93 @@ absl::Status OpenStep::CheckRow(size_t i) const {
   return CheckRange(absl::StrCat("batch[", i, "].tokens"), row.tokens, 0, most);
 }
 
-absl::Status OpenStep::Open() {
+absl::Status OpenStep::Enter(Pages& pages) {
   KVTIER_RETURN_IF_ERROR(cache_->link().status());
-  StepPages pages(cache_->group(), stream_, std::ssize(rows_));
-  size_t entered = 0;
-  absl::Status status = [&] {
-    for (; entered < rows_.size(); ++entered) {
-      KVTIER_RETURN_IF_ERROR(CheckRow(entered));
-      rows_[entered].request->EnterStep(rows_[entered].tokens, pages);
+  pages.reserve(cache_->groups().size());
+  for (const auto& group : cache_->groups()) pages.emplace_back(*group, stream_, std::ssize(rows_));
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    if (absl::Status status = CheckRow(i); !status.ok()) {
+      Leave(i);
+      return status;
     }
-    KVTIER_RETURN_IF_ERROR(CheckNotCapturing());
-    return pages.Acquire(loads_);
-  }();
-  if (!status.ok()) {
-    for (const Row& row : rows().first(entered)) row.request->LeaveStep();
+    rows_[i].request->EnterStep(rows_[i].tokens, absl::MakeSpan(pages));
+  }
+  return absl::OkStatus();
+}
+
+void OpenStep::Leave(size_t rows) {
+  for (size_t i = 0; i < rows; ++i) rows_[i].request->LeaveStep();
+}
+
+// Rows also take the evictable pages that they find on the device.
+absl::StatusOr<std::vector<int64_t>> OpenStep::CountPages() {
+  std::vector<int64_t> counts;
+  for (const auto& group : cache_->groups()) counts.push_back(group->device().table().evictable());
+  Pages pages;
+  KVTIER_RETURN_IF_ERROR(Enter(pages));
+  for (size_t i = 0; i < counts.size(); ++i) {
+    counts[i] += pages[i].asked() - cache_->groups()[i]->device().table().evictable();
+  }
+  Leave(rows_.size());
+  return counts;
+}
+
+absl::Status OpenStep::Acquire(Pages& pages) {
+  KVTIER_RETURN_IF_ERROR(CheckNotCapturing());
+  for (const StepPages& group : pages) KVTIER_RETURN_IF_ERROR(group.CheckRoom());
+  loads_.resize(pages.size());
+  // Tails are short, so they go first. The full pages then arrive layer by layer.
+  for (const bool full : {false, true}) {
+    for (size_t i = 0; i < pages.size(); ++i) {
+      if (cache_->groups()[i]->is_full() != full) continue;
+      KVTIER_RETURN_IF_ERROR(pages[i].Acquire(loads_[i]));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OpenStep::Open() {
+  Pages pages;
+  KVTIER_RETURN_IF_ERROR(Enter(pages));
+  if (absl::Status status = Acquire(pages); !status.ok()) {
+    for (StepPages& group : pages) group.GiveBack();
+    Leave(rows_.size());
     return status;
   }
 
+  for (StepPages& group : pages) group.Keep();
   sizes_.rows = std::ssize(rows_);
   for (Row& row : rows_) {
-    row.request->TakeStep(row.tokens, pages);
-    row.start = row.request->request().computed();
-    row.pages = row.request->table().pages();
+    row.request->TakeStep(row.tokens, absl::MakeSpan(pages));
+    const Request& request = row.request->request();
+    row.start = request.computed();
+    const int64_t width = request.PagesFor(row.length());
     sizes_.tokens += row.tokens;
-    sizes_.max_pages = std::max(sizes_.max_pages, std::ssize(row.pages));
-    sizes_.total_pages += std::ssize(row.pages);
+    sizes_.max_pages = std::max(sizes_.max_pages, width);
+    sizes_.total_pages += width;
   }
-  assert(pages.all_taken());
-  return status;
+  assert(std::ranges::all_of(pages, &StepPages::all_taken));
+  return absl::OkStatus();
+}
+
+// A captured stream is refused even with nothing to wait for: a replay might have something.
+absl::Status OpenStep::WaitLayer(int layer, Stream stream) const {
+  KVTIER_RETURN_IF_ERROR(CheckRange("layer", layer, 0, cache_->model().layers() - 1));
+  KVTIER_RETURN_IF_ERROR(cache_->link().backend().CheckNotCapturing(stream));
+  for (const LayerPlace& place : cache_->model().PlacesOf(layer)) {
+    for (const Transfer& load : loads_[place.group]) {
+      KVTIER_RETURN_IF_ERROR(load.WaitLayer(place.layer, stream));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OpenStep::Wait(Stream stream) const {
+  KVTIER_RETURN_IF_ERROR(cache_->link().backend().CheckNotCapturing(stream));
+  for (const std::vector<Transfer>& loads : loads_) {
+    for (const Transfer& load : loads) KVTIER_RETURN_IF_ERROR(load.Wait(stream));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status OpenStep::Commit(Stream commit_stream) {
@@ -78,20 +137,26 @@ absl::Status OpenStep::Commit(Stream commit_stream) {
     KVTIER_ASSIGN_OR_RETURN(const EventPtr prepared, backend.Record(stream_, Timing::kUntimed));
     KVTIER_RETURN_IF_ERROR(backend.Wait(commit_stream, prepared));
   }
-  for (const Transfer& load : loads_) KVTIER_RETURN_IF_ERROR(load.Wait(commit_stream));
+  for (const std::vector<Transfer>& loads : loads_) {
+    for (const Transfer& load : loads) KVTIER_RETURN_IF_ERROR(load.Wait(commit_stream));
+  }
   KVTIER_ASSIGN_OR_RETURN(const FencePtr end, backend.Record(commit_stream, Timing::kUntimed));
 
-  BackupBatch backup(cache_->group());
-  for (const Row& row : rows_) row.request->CommitStep(row.tokens, end, backup);
-  backup.StartOrDrop();
+  absl::InlinedVector<BackupBatch, 1> backups;
+  backups.reserve(loads_.size());
+  for (const auto& group : cache_->groups()) backups.emplace_back(*group);
+  for (const Row& row : rows_) row.request->CommitStep(row.tokens, end, absl::MakeSpan(backups));
+  for (BackupBatch& backup : backups) backup.StartOrDrop();
   return absl::OkStatus();
 }
 
 void OpenStep::Abandon() {
   DeviceLink& link = cache_->link();
-  for (const Transfer& load : loads_) {
-    if (load.Wait(stream_).ok()) continue;
-    if (const absl::Status status = load.Await(); !status.ok()) link.monitor().Fail(status);
+  for (const std::vector<Transfer>& loads : loads_) {
+    for (const Transfer& load : loads) {
+      if (load.Wait(stream_).ok()) continue;
+      if (const absl::Status status = load.Await(); !status.ok()) link.monitor().Fail(status);
+    }
   }
   AbandonBehind(link.RecordOrWait(stream_));
 }
@@ -107,7 +172,12 @@ void OpenStep::AbandonWithoutStream() {
 void OpenStep::AbandonBehind(const FencePtr& end) {
   for (size_t i = 0; i < rows_.size(); ++i) {
     // The rows of a large step do not fit in the processor's cache.
-    if (i + kLookAhead < rows_.size()) PrefetchRow(rows_[i + kLookAhead]);
+    if (i + 3 * kLookAhead < rows_.size()) {
+      PrefetchObject(rows_[i + 3 * kLookAhead].request.get(), sizeof(LiveRequest));
+      PrefetchObject(&rows_[i + 2 * kLookAhead].request->table(0), sizeof(FullTable));
+      const auto pages = rows_[i + kLookAhead].pages(0).pages;
+      if (!pages.empty()) __builtin_prefetch(&pages.back());
+    }
     rows_[i].request->AbandonStep(end);
   }
 }

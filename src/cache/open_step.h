@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "cache/cache_state.h"
 #include "cache/live_request.h"
 
@@ -17,11 +18,12 @@ class OpenStep {
   struct Row {
     std::shared_ptr<LiveRequest> request;
     int64_t tokens = 0;
-    // Set by Open: the tokens computed before the step, and the pages, which stay until its end.
+    // Set by Open: the tokens computed before the step.
     int64_t start = 0;
-    absl::Span<const PageId> pages{};
 
     int64_t length() const { return start + tokens; }
+    // They stay until the step's end.
+    PageRun pages(int group) const { return request->table(group).run(); }
   };
   struct Sizes {
     int64_t rows = 0;
@@ -41,9 +43,12 @@ class OpenStep {
   }
   absl::Span<const Row> rows() const { return rows_; }
   const Sizes& sizes() const { return sizes_; }
-  // Its own load, and earlier ones that may still be filling its pages.
-  absl::Span<const Transfer> loads() const { return loads_; }
+  // Order `stream` behind its own loads, and earlier ones that may still be filling its pages.
+  absl::Status WaitLayer(int layer, Stream stream) const;
+  absl::Status Wait(Stream stream) const;
 
+  // In place of Open: the available pages that it would take in each group.
+  absl::StatusOr<std::vector<int64_t>> CountPages();
   // Gives every row its pages, or changes none and needs no end.
   absl::Status Open();
   // After an error it is still open.
@@ -54,14 +59,21 @@ class OpenStep {
   void AbandonWithoutStream();
 
  private:
+  using Pages = absl::InlinedVector<StepPages, 1>;
+
   absl::Status CheckRow(size_t i) const;
+  // Has all rows ask for their pages, or none.
+  absl::Status Enter(Pages& pages);
+  void Leave(size_t rows);
+  absl::Status Acquire(Pages& pages);
   void AbandonBehind(const FencePtr& end);
 
   const std::shared_ptr<CacheState> cache_;
   const Stream stream_;
   std::vector<Row> rows_;
   Sizes sizes_;
-  std::vector<Transfer> loads_;
+  // For each group.
+  absl::InlinedVector<std::vector<Transfer>, 1> loads_;
 };
 
 }  // namespace kvtier::internal

@@ -9,41 +9,34 @@
 namespace kvtier::internal {
 
 PrefetchState::PrefetchState(std::shared_ptr<LiveRequest> live)
-    : cache_(live->cache()),
-      mutex_(cache_->mutex()),
-      fetcher_(cache_->group().host_tier().fetcher()),
-      live_(std::move(live)) {
+    : cache_(live->cache()), mutex_(cache_->mutex()), live_(std::move(live)) {
   const MutexLock lock(mutex_);
-  BeginFetch(live_->request());
+  fetch_.emplace(*cache_, live_->request());
 }
 
 PrefetchState::~PrefetchState() {
   const MutexLock lock(mutex_);
-  fetcher_.Stop(*fetch_);
   fetch_.reset();
-}
-
-void PrefetchState::BeginFetch(const Request& request) {
-  const auto keys = request.keys().first(request.matchable_pages());
-  fetch_ = fetcher_.Begin(keys, request.generation(), cache_->group().device().CountRun(keys));
 }
 
 bool PrefetchState::done() const {
   const MutexLock lock(mutex_);
-  return fetch_->done();
+  return !fetch_->FindPending();
+}
+
+// Expedite may put another fetch in its place meanwhile.
+bool PrefetchState::AwaitFetch(absl::Duration timeout) const {
+  const absl::Time deadline = absl::Now() + timeout;
+  while (const std::optional<RequestFetch::Part> part = fetch_->FindPending()) {
+    if (!part->fetcher().Await(*part->fetch, deadline - absl::Now())) return false;
+  }
+  return true;
 }
 
 absl::Status PrefetchState::Await(absl::Duration timeout) const {
-  const absl::Time deadline = absl::Now() + timeout;
   const MutexLock lock(mutex_);
-  // Expedite may put another fetch in its place meanwhile.
-  while (!fetch_->done()) {
-    if (const StoreFetcher::Handle fetch = fetch_;
-        !fetcher_.Await(*fetch, deadline - absl::Now())) {
-      return absl::DeadlineExceededError("the prefetch is still running");
-    }
-  }
-  return absl::OkStatus();
+  if (AwaitFetch(timeout)) return absl::OkStatus();
+  return absl::DeadlineExceededError("the prefetch is still running");
 }
 
 absl::Status PrefetchState::Match(LiveRequest& live) {
@@ -60,13 +53,10 @@ void PrefetchState::Expedite() {
 void PrefetchState::Expedite(LiveRequest& live) {
   if (!Match(live).ok()) return;
   const bool is_stale = fetch_->generation() != live.request().generation();
-  const int64_t in_memory = live.table().cached_end();
-  if (in_memory == live.request().matchable_pages()) return fetcher_.Stop(*fetch_);
-  if (is_stale || fetch_->IsWorthRepeating(in_memory)) {
-    fetcher_.Stop(*fetch_);
-    BeginFetch(live.request());
-  }
-  fetcher_.Expedite(*fetch_);
+  const int64_t in_memory = live.request().full_pages();
+  if (in_memory == live.request().matchable_pages()) return fetch_->Stop();
+  if (is_stale || fetch_->IsWorthRepeating(in_memory)) fetch_.emplace(*cache_, live.request());
+  fetch_->Expedite();
 }
 
 absl::StatusOr<Prefix> PrefetchState::Take(absl::Duration timeout) {
@@ -76,10 +66,10 @@ absl::StatusOr<Prefix> PrefetchState::Take(absl::Duration timeout) {
   if (!live) return absl::FailedPreconditionError("the prefetch has already been taken");
   if (timeout > absl::ZeroDuration()) {
     Expedite(*live);
-    fetcher_.Await(*fetch_, timeout);
+    AwaitFetch(timeout);
   }
   const absl::Status matched = Match(*live);
-  fetcher_.Stop(*fetch_);
+  fetch_->Stop();
   KVTIER_RETURN_IF_ERROR(cache_->link().status());
   KVTIER_RETURN_IF_ERROR(matched);
   return Access::Make<Prefix>(live);

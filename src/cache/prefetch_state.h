@@ -1,10 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "cache/live_request.h"
+#include "cache/request_fetch.h"
 #include "kvtier/sequence.h"
-#include "tier/store_fetcher.h"
 
 namespace kvtier::internal {
 
@@ -23,17 +24,17 @@ class PrefetchState {
   absl::StatusOr<Prefix> Take(absl::Duration timeout);
 
  private:
-  void BeginFetch(const Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Lets go of the lock meanwhile. False if it is not done in time.
+  bool AwaitFetch(absl::Duration timeout) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Holds what memory has by now.
   absl::Status Match(LiveRequest& live) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Expedite(LiveRequest& live) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<CacheState> cache_;
   Mutex& mutex_;
-  StoreFetcher& fetcher_;
   // Null once taken.
   std::shared_ptr<LiveRequest> live_ ABSL_GUARDED_BY(mutex_);
-  StoreFetcher::Handle fetch_ ABSL_GUARDED_BY(mutex_);
+  std::optional<RequestFetch> fetch_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::internal

@@ -18,6 +18,14 @@ struct KeyVersion {
   int64_t generation = 0;
 };
 
+// A page boundary where a later request may resume, so that a window or a snapshot is worth
+// keeping.
+struct ResumePoint {
+  int64_t pages = 0;
+  // Another request has come this far too.
+  bool is_shared = false;
+};
+
 // A request's tokens, their keys, and how far it is computed. It knows no page. It has one key for
 // each full page of its tokens, and may be computed past them. Its owner's lock guards it.
 class Request {
@@ -41,6 +49,14 @@ class Request {
   // The pages that can be hits and leave a token to compute.
   int64_t matchable_pages() const { return (known_tokens() - 1) / page_size_; }
 
+  // How many of its tokens it began with.
+  int64_t prompt_tokens() const { return prompt_tokens_; }
+  // Ascending, and within its keys.
+  absl::Span<const ResumePoint> resume_points() const { return resume_points_; }
+  // The next length at which a step should end to leave a snapshot, or else the known tokens.
+  int64_t NextStop() const;
+
+  void AddResumePoint(ResumePoint point);
   void SetComputed(int64_t tokens) {
     computed_ = tokens;
     full_pages_ = tokens / page_size_;
@@ -49,7 +65,8 @@ class Request {
   // An error of these two changes nothing.
   absl::Status Append(absl::Span<const Token> more);
   absl::Status Rekey(const KeyVersion& version);
-  // Forgets the tokens from `length` on, and that they were computed.
+  // Both forget the tokens from `length` on, and the second also that they were computed.
+  void ForgetIds(int64_t length);
   void Truncate(int64_t length);
 
  private:
@@ -61,6 +78,8 @@ class Request {
   int64_t computed_ = 0;
   int64_t full_pages_ = 0;
   int64_t used_pages_ = 0;
+  int64_t prompt_tokens_;
+  std::vector<ResumePoint> resume_points_;
 };
 
 }  // namespace kvtier::internal

@@ -1,5 +1,6 @@
 #include "kvtier/sequence.h"
 
+#include <algorithm>
 #include <functional>
 #include <type_traits>
 
@@ -19,7 +20,7 @@ template <typename Call, typename Result = std::invoke_result_t<Call, LiveReques
 Result Locked(const std::shared_ptr<LiveRequest>& live, Call call) {
   if (!live) {
     if constexpr (std::is_same_v<Result, absl::Status>) return Empty();
-    return {};
+    return Result();
   }
   const MutexLock lock(live->cache()->mutex());
   return call(*live);
@@ -39,6 +40,11 @@ absl::Status Prefix::Truncate(int64_t tokens) const {
   });
 }
 
+absl::StatusOr<int64_t> Prefix::CatchUp() const {
+  if (!impl_) return Empty();
+  return Locked(impl_, std::mem_fn(&LiveRequest::CatchUp));
+}
+
 Hit Sequence::hit() const { return Locked(impl_, std::mem_fn(&LiveRequest::hit)); }
 
 int64_t Sequence::computed_tokens() const {
@@ -49,9 +55,27 @@ int64_t Sequence::known_tokens() const {
   return Locked(impl_, [](LiveRequest& live) { return live.request().known_tokens(); });
 }
 
-std::vector<PageId> Sequence::pages() const {
+int64_t Sequence::next_step_tokens() const {
   return Locked(impl_, [](LiveRequest& live) {
-    return std::vector(live.table().pages().begin(), live.table().pages().end());
+    const internal::Request& request = live.request();
+    const int64_t stop =
+        live.cache()->Has(GroupKind::kRecurrent) ? request.NextStop() : request.known_tokens();
+    return std::max<int64_t>(0, stop - request.computed());
+  });
+}
+
+bool Sequence::suspended() const { return Locked(impl_, std::mem_fn(&LiveRequest::suspended)); }
+
+std::vector<PageId> Sequence::pages(int group) const {
+  return Locked(impl_, [&](LiveRequest& live) {
+    const auto groups = live.cache()->model().groups();
+    std::vector<PageId> pages;
+    if (group < 0 || group >= std::ssize(groups)) return pages;
+    const internal::PageRun run = live.table(group).run();
+    if (groups[group].kind != GroupKind::kRecurrent) pages.resize(run.first, kNoPage);
+    pages.insert(pages.end(), run.pages.begin(), run.pages.end());
+    while (!pages.empty() && pages.back() == kNoPage) pages.pop_back();
+    return pages;
   });
 }
 

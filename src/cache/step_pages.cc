@@ -35,33 +35,39 @@ void StepPages::AwaitWrites(absl::Span<const EntryId> entries) {
   group_.device().CollectWrites(entries, found_writes_);
 }
 
+bool StepPages::MustCopyToWrite(PageId page) {
+  const SharedPages& shared = group_.shared_pages();
+  if (const int owners = shared.owners(page); owners > 1 && ++writers_[page] < owners) return true;
+  for (const FencePtr& use : shared.former_uses(page)) Await(use);
+  return false;
+}
+
+absl::Status StepPages::CheckRoom() const {
+  if (asked() == 0 || asked() <= group_.device().available()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the batch needs ", asked(),
+                                                   " more device pages", group_.InGroup(), ", but ",
+                                                   group_.device().available(), " can be had"));
+}
+
 absl::Status StepPages::Acquire(std::vector<Transfer>& loads) {
   PageTier& device = group_.device();
   const int64_t copies = std::ssize(copy_sources_);
-  KVTIER_RETURN_IF_ERROR(MakeRoom(std::ssize(load_sources_) + copies + fresh_count_));
-  KVTIER_ASSIGN_OR_RETURN(OwnedPages loaded, device.Take(std::ssize(load_sources_)));
-  KVTIER_ASSIGN_OR_RETURN(OwnedPages fresh, device.Take(copies + fresh_count_));
-  KVTIER_RETURN_IF_ERROR(QueueWaits(fresh.ids(), loads));
-  if (copies > 0) KVTIER_RETURN_IF_ERROR(QueueCopies(fresh.ids().first(copies)));
-  if (loaded.size() > 0) KVTIER_RETURN_IF_ERROR(QueueLoad(loaded.ids(), loads));
-
-  loaded_left_ = loaded_ = loaded.Release();
-  fresh_left_ = fresh_ = fresh.Release();
-  copies_left_ = Take(fresh_left_, copies);
-  return absl::OkStatus();
+  if (asked() > 0) {
+    device.MakeRoom(asked(), [&](absl::Span<const EntryId> victims) {
+      if (group_.backup_policy() == BackupPolicy::kWriteBack) WriteBack(group_, victims);
+    });
+  }
+  KVTIER_ASSIGN_OR_RETURN(acquired_loaded_, device.Take(std::ssize(load_sources_)));
+  KVTIER_ASSIGN_OR_RETURN(acquired_fresh_, device.Take(copies + fresh_count_));
+  KVTIER_RETURN_IF_ERROR(QueueWaits(acquired_fresh_.ids(), loads));
+  if (copies > 0) KVTIER_RETURN_IF_ERROR(QueueCopies(acquired_fresh_.ids().first(copies)));
+  return load_sources_.empty() ? absl::OkStatus() : QueueLoad(acquired_loaded_.ids(), loads);
 }
 
-absl::Status StepPages::MakeRoom(int64_t pages) {
-  if (pages == 0) return absl::OkStatus();
-  PageTier& device = group_.device();
-  if (pages > device.available()) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the batch needs ", pages, " more device pages, but ", device.available(), " can be had"));
-  }
-  device.MakeRoom(pages, [&](absl::Span<const EntryId> victims) {
-    if (group_.backup_policy() == BackupPolicy::kWriteBack) WriteBack(group_, victims);
-  });
-  return absl::OkStatus();
+void StepPages::Keep() {
+  loaded_left_ = loaded_ = acquired_loaded_.Release();
+  fresh_left_ = fresh_ = acquired_fresh_.Release();
+  copies_left_ = Take(fresh_left_, std::ssize(copy_sources_));
 }
 
 absl::Status StepPages::QueueWaits(Pages fresh, std::vector<Transfer>& loads) {

@@ -11,8 +11,9 @@
 namespace kvtier::internal {
 
 // The device pages that one step needs in one layer group, and the work that fills them. The rows
-// ask, Acquire does all that can fail, and then the rows take their pages in the order in which
-// they asked. It lives under the cache's lock. Dropped after an error, it frees what it acquired.
+// ask, Acquire does all that can fail, and after Keep the rows take their pages in the order in
+// which they asked. It lives under the cache's lock. Dropped after an error, it frees what it
+// acquired.
 class StepPages {
  public:
   using Pages = absl::Span<const PageId>;
@@ -31,11 +32,19 @@ class StepPages {
   // The step reads device entries that others wrote, or follows earlier work.
   void AwaitWrites(absl::Span<const EntryId> entries);
   void Await(const FencePtr& work) { waits_.Add(work); }
-  // One more owner of a shared page writes to it in this step. Returns how many do by now.
-  int CountWriter(PageId page) { return ++writers_[page]; }
+  // A row writes to a partial page that is no entry, but may be shared with forks. Returns whether
+  // it needs a copy: of the owners, the last to write needs none.
+  bool MustCopyToWrite(PageId page);
 
-  // Evicts, allocates and queues, and adds the loads that the step's layers wait for.
+  int64_t asked() const {
+    return std::ssize(load_sources_) + std::ssize(copy_sources_) + fresh_count_;
+  }
+  absl::Status CheckRoom() const;
+  // Evicts, allocates and queues, and adds the loads that the group's layers wait for.
   absl::Status Acquire(std::vector<Transfer>& loads);
+  // Every group has acquired its pages, or another has failed to.
+  void Keep();
+  void GiveBack() { group_.device().NoteUse(acquired_loaded_.ids(), load_end_); }
 
   // The caller owns what it takes.
   Pages TakeLoaded(int64_t count) { return Take(loaded_left_, count); }
@@ -50,7 +59,6 @@ class StepPages {
  private:
   static Pages Take(Pages& left, int64_t count);
 
-  absl::Status MakeRoom(int64_t pages);
   absl::Status QueueWaits(Pages fresh, std::vector<Transfer>& loads);
   absl::Status QueueCopies(Pages copies);
   absl::Status QueueLoad(Pages loaded, std::vector<Transfer>& loads);
@@ -70,6 +78,9 @@ class StepPages {
   FenceSet found_writes_;
   FenceSet waits_;
 
+  // Until Keep.
+  OwnedPages acquired_loaded_;
+  OwnedPages acquired_fresh_;
   std::vector<PageId> loaded_;
   // The copies come first.
   std::vector<PageId> fresh_;

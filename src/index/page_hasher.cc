@@ -125,6 +125,21 @@ absl::StatusOr<PageHasher> PageHasher::Create(const ModelIdentity& identity,
   return PageHasher(root, geometry.page_size());
 }
 
+absl::StatusOr<PageHasher> PageHasher::Create(const ModelIdentity& identity,
+                                              const ModelGeometry& model) {
+  FieldHasher hasher;
+  for (const LayerGroup& group : model.groups()) {
+    KVTIER_ASSIGN_OR_RETURN(const PageHasher own, Create(identity, group.geometry));
+    if (model.groups().size() == 1 && group.kind == GroupKind::kFull) return own;
+    hasher.Add('O', own.root_);
+    hasher.Add('Q', {static_cast<int64_t>(group.kind), group.window});
+    for (const int layer : group.layers) hasher.Add('E', {layer});
+  }
+  PageKey root;
+  KVTIER_RETURN_IF_ERROR(hasher.Finish(root));
+  return PageHasher(root, model.page_size());
+}
+
 absl::StatusOr<std::vector<PageKey>> PageHasher::Keys(absl::Span<const Token> tokens,
                                                       const RequestScope& scope) const {
   std::vector<PageKey> keys;

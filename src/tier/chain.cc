@@ -20,7 +20,7 @@ Chain Chain::Find(PageTier& tier, int64_t generation, absl::Span<const PageKey> 
 
 Chain::Chain(PageTier& tier, int64_t generation, int64_t first, std::vector<EntryId> entries)
     : tier_(&tier), generation_(generation), first_(first), entries_(std::move(entries)) {
-  tier_->Hold(last());
+  for (const EntryId id : held()) tier_->Hold(id);
 }
 
 Chain::Chain(Chain&& other) noexcept
@@ -65,6 +65,10 @@ void Chain::HoldFrom(size_t from) {
   assert(!tier_->has_chained_keys() || entries_.size() == 1 ||
          (*tier_)[last()].parent() == entries_[entries_.size() - 2]);
   tier_->Announce(added, first_ + from);
+  if (tier_->has_lone_entries()) {
+    for (const EntryId id : added) tier_->Hold(id);
+    return;
+  }
   tier_->Hold(last());
   tier_->LetGo(held);
 }
@@ -77,7 +81,7 @@ void Chain::Insert(absl::Span<const PageKey> keys, absl::Span<const PageId> page
   const int64_t position = end();
   tier_->Insert(held, keys, pages, write, generation_, entries_);
   tier_->Announce(From(position), position);
-  tier_->LetGo(held);
+  if (!tier_->has_lone_entries()) tier_->LetGo(held);
 }
 
 void Chain::Join(Chain later) {
@@ -91,8 +95,12 @@ void Chain::Join(Chain later) {
 
 EntryId Chain::Cut(int64_t end) {
   const EntryId held = last();
-  entries_.resize(std::clamp<int64_t>(end - first_, 0, std::ssize(entries_)));
+  const int64_t keep = std::clamp<int64_t>(end - first_, 0, std::ssize(entries_));
+  const bool alone = !empty() && tier_->has_lone_entries();
+  for (int64_t i = keep; alone && i < std::ssize(entries_); ++i) tier_->LetGo(entries_[i]);
+  entries_.resize(keep);
   if (empty()) first_ = 0;
+  if (alone) return kNoEntry;
   if (last() == held) return held;
   tier_->Hold(last());
   return tier_->LetGo(held);

@@ -15,7 +15,8 @@ namespace kvtier::internal {
 //
 // Each entry is the child of the one before, so the hold is on the last. A chain may start past the
 // first page, since the pages before it may be in another tier. Where the keys are not chained, an
-// entry may have another parent, and only the last is sure to stay.
+// entry may have another parent, and only the last is sure to stay. Entries that stand alone are
+// held one by one.
 class Chain {
  public:
   // Empty. `generation` is that of the keys that it will be given.
@@ -38,6 +39,10 @@ class Chain {
   // kNoEntry if it is empty.
   EntryId last() const { return empty() ? kNoEntry : entries_.back(); }
   absl::Span<const EntryId> entries() const { return entries_; }
+  // Those on which it has a hold of its own.
+  absl::Span<const EntryId> held() const {
+    return tier_->has_lone_entries() || empty() ? entries() : entries().last(1);
+  }
   // Those of page `page >= first()` and after.
   absl::Span<const EntryId> From(int64_t page) const;
 

@@ -12,7 +12,7 @@ namespace {
 class Found {
  public:
   Found(PageTier& tier, const KeyRun& run)
-      : parent_(run.parent ? tier.table().Find(*run.parent) : kNoEntry),
+      : parent_(run.parent && !tier.has_lone_entries() ? tier.table().Find(*run.parent) : kNoEntry),
         entries_(tier.has_chained_keys() ? tier.table().FindChained(run.keys)
                                          : tier.table().FindAll(run.keys)),
         holds_(tier) {
@@ -92,10 +92,11 @@ Claim::Claim(PageTier& tier, const KeyRun& run, EntryId parent, absl::Span<const
     tier.Insert(parent, run.keys.subspan(i, count), pages.first(count), nullptr, run.generation,
                 entries);
     pages.remove_prefix(count);
-    if (parent == kNoEntry && run.first > 0) tier.MarkOrphan(entries[i]);
+    const bool alone = tier.has_lone_entries();
+    if (parent == kNoEntry && run.first > 0 && !alone) tier.MarkOrphan(entries[i]);
     reserve(i);
     i += count;
-    tier.LetGo(entries.back());
+    for (const EntryId id : absl::MakeSpan(entries).last(alone ? count : 1)) tier.LetGo(id);
   }
   chain_ = Chain(tier, run.generation, run.first, std::move(entries));
 }

@@ -16,7 +16,8 @@ constexpr absl::Duration kPatience = absl::Milliseconds(50);
 }  // namespace
 
 Fetch::Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int64_t generation,
-             int64_t elsewhere, size_t levels, std::function<void()> on_given_way)
+             int64_t elsewhere, size_t levels, std::function<void()> on_given_way,
+             FetchOptions options)
     : tier_(tier),
       spares_(spares),
       keys_(std::move(keys)),
@@ -25,6 +26,7 @@ Fetch::Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int
       start_(elsewhere + tier.CountRun(absl::MakeSpan(keys_).subspan(elsewhere))),
       number_(spares.NewNumber()),
       patience_end_(absl::Now() + kPatience),
+      options_(std::move(options)),
       listed_(levels),
       next_(start_),
       chain_(tier, generation_),
@@ -36,7 +38,11 @@ Fetch::Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int
 void Fetch::SetListed(size_t level, absl::Span<const absl::Status> answers) {
   assert(answers.size() == keys_to_look_up().size());
   for (const absl::Status& answer : answers) listed_[level].push_back(answer.ok());
-  FindListedEnd();
+  if (!options_.is_survey) FindListedEnd();
+}
+
+int64_t Fetch::answers() const {
+  return std::ranges::count_if(listed_, [](const auto& pages) { return !pages.empty(); });
 }
 
 bool Fetch::Lists(size_t level, int64_t page) const {
@@ -57,8 +63,10 @@ void Fetch::FindListedEnd() {
 
 std::optional<size_t> Fetch::Advance(const std::deque<StoreLevel>& levels, absl::Time now) {
   assert(!finished_ && !reading());
-  next_ += tier_.CountRun(next_keys());
-  FindListedEnd();
+  if (!options_.is_survey) {
+    next_ += tier_.CountRun(next_keys());
+    FindListedEnd();
+  }
   cut_short_ = HasGivenWay();
   if (cut_short_ || next_keys().empty() || generation_ != tier_.table().generation()) {
     Finish();
@@ -66,7 +74,7 @@ std::optional<size_t> Fetch::Advance(const std::deque<StoreLevel>& levels, absl:
   }
   bool expects_an_answer = false;
   for (size_t level = 0; level < listed_.size(); ++level) {
-    if (Lists(level, next_)) return level;
+    if (!options_.is_survey && Lists(level, next_)) return level;
     if (!listed_[level].empty()) continue;
     if (now < patience_end_) return std::nullopt;
     expects_an_answer |= !levels[level].silent();

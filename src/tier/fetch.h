@@ -19,6 +19,20 @@ namespace kvtier::internal {
 struct PageRange {
   int64_t begin = 0;
   int64_t end = 0;
+
+  // Grows to cover `other` too.
+  void Cover(PageRange other) {
+    if (other.begin == other.end) return;
+    *this =
+        begin == end ? other : PageRange{std::min(begin, other.begin), std::max(end, other.end)};
+  }
+};
+
+struct FetchOptions {
+  // It only asks the levels which pages they have, and finishes with their answers.
+  bool is_survey = false;
+  // Called under the lock whenever it may have changed. It may begin and stop fetches.
+  std::function<void()> on_change{};
 };
 
 // One request's way through the stores: what each level has of it, and how far it has come. It
@@ -29,7 +43,7 @@ class Fetch {
  public:
   // The first `elsewhere` of `keys` need not be in the tier.
   Fetch(PageTier& tier, SpareChains& spares, std::vector<PageKey> keys, int64_t generation,
-        int64_t elsewhere, size_t levels, std::function<void()> on_given_way);
+        int64_t elsewhere, size_t levels, std::function<void()> on_given_way, FetchOptions options);
 
   // Older fetches have lower ones.
   int64_t number() const { return number_; }
@@ -43,6 +57,15 @@ class Fetch {
     return cut_short_ || HasGivenWay() || pages < next_;
   }
 
+  bool cut_short() const { return cut_short_; }
+  bool HasGivenWay() const { return read_ > 0 && chain_.empty(); }
+  // How many levels have answered its look-up, and whether any has listed the page.
+  int64_t answers() const;
+  bool IsListed(int64_t page) const { return page >= start_ && NearestWith(page); }
+  const std::function<void()>& on_change() const { return options_.on_change; }
+
+  // It has neither finished nor paused.
+  bool running() const { return ticket_ != nullptr; }
   bool expedited() const { return expedited_; }
   bool finished() const { return finished_; }
   bool reading() const { return reading_ > 0; }
@@ -82,7 +105,6 @@ class Fetch {
   bool Lists(size_t level, int64_t page) const;
   std::optional<size_t> NearestWith(int64_t page) const;
   void FindListedEnd();
-  bool HasGivenWay() const { return read_ > 0 && chain_.empty(); }
   void Finish();
 
   PageTier& tier_;
@@ -93,6 +115,7 @@ class Fetch {
   const int64_t start_;
   const int64_t number_;
   const absl::Time patience_end_;
+  const FetchOptions options_;
 
   // For each level, empty until it has answered, and then for each page from `start_` on.
   std::vector<std::vector<bool>> listed_;

@@ -39,11 +39,11 @@ absl::Status CheckOptions(const StorageOptions& options, int64_t pages, int64_t 
                          "; it must be positive and at most 1h");
 }
 
-std::deque<StoreLevel> MakeLevels(const StorageOptions& options, PageMemory memory) {
+std::deque<StoreLevel> MakeLevels(const StorageOptions& options, PageMemory memory, int group) {
   std::deque<StoreLevel> levels;
   if (!options.store) return levels;
   for (PageStore* store : LevelsOf(*options.store)) {
-    levels.emplace_back(*store, levels.size(), memory, options.timeout);
+    levels.emplace_back(*store, levels.size(), memory, options.timeout, group);
   }
   return levels;
 }
@@ -53,12 +53,12 @@ int64_t OrDefault(int64_t option, int64_t otherwise) { return option != 0 ? opti
 }  // namespace
 
 HostTier::HostTier(Mutex& mutex, EntryTable table, PageAllocator& allocator, EventFeed* feed,
-                   PageMemory memory, const StorageOptions& options, KeyOrigin keys)
+                   PageMemory memory, const StorageOptions& options, KeyOrigin keys, int group)
     : mutex_(mutex),
-      pages_(Tier::kHost, std::move(table), allocator, feed, keys),
+      pages_(Tier::kHost, std::move(table), allocator, feed, keys, group),
       spares_(pages_),
       store_(options.store),
-      levels_(MakeLevels(options, memory)),
+      levels_(MakeLevels(options, memory, group)),
       writer_(mutex, pages_, levels_, OrDefault(options.max_queued_pages, 2 * allocator.pages()),
               BatchPages(allocator.pages(), memory)),
       fetcher_(mutex, pages_, spares_, levels_, writer_,
@@ -71,12 +71,12 @@ absl::StatusOr<std::unique_ptr<HostTier>> HostTier::Create(Mutex& mutex, EntryTa
                                                            PageAllocator& allocator,
                                                            EventFeed* feed, PageMemory memory,
                                                            const StorageOptions& options,
-                                                           KeyOrigin keys) {
+                                                           KeyOrigin keys, int group) {
   if (options.store) {
     KVTIER_RETURN_IF_ERROR(CheckOptions(options, allocator.pages(), memory.page_bytes));
   }
   std::unique_ptr<HostTier> tier(
-      new HostTier(mutex, std::move(table), allocator, feed, memory, options, keys));
+      new HostTier(mutex, std::move(table), allocator, feed, memory, options, keys, group));
   try {
     tier->writer_.Start();
     tier->fetcher_.Start();
@@ -86,7 +86,7 @@ absl::StatusOr<std::unique_ptr<HostTier>> HostTier::Create(Mutex& mutex, EntryTa
   return tier;
 }
 
-HostTier::~HostTier() {
+void HostTier::Close() {
   for (StoreLevel& level : levels_) level.Close();
 }
 

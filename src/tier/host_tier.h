@@ -23,13 +23,13 @@ class HostTier {
  public:
   // The lock, the allocator, the feed and the memory outlive it. Without a store there is no
   // thread, and `memory` is not used.
-  static absl::StatusOr<std::unique_ptr<HostTier>> Create(Mutex& mutex, EntryTable table,
-                                                          PageAllocator& allocator, EventFeed* feed,
-                                                          PageMemory memory,
-                                                          const StorageOptions& options,
-                                                          KeyOrigin keys = KeyOrigin::kHasher);
+  static absl::StatusOr<std::unique_ptr<HostTier>> Create(
+      Mutex& mutex, EntryTable table, PageAllocator& allocator, EventFeed* feed, PageMemory memory,
+      const StorageOptions& options, KeyOrigin keys = KeyOrigin::kHasher, int group = 0);
   // Gives the queued stores one more timeout.
-  ~HostTier();
+  ~HostTier() { Close(); }
+  // Starts that timeout now. May be repeated.
+  void Close();
 
   PageTier& pages() {
     mutex_.AssertHeld();
@@ -48,7 +48,7 @@ class HostTier {
 
  private:
   HostTier(Mutex& mutex, EntryTable table, PageAllocator& allocator, EventFeed* feed,
-           PageMemory memory, const StorageOptions& options, KeyOrigin keys);
+           PageMemory memory, const StorageOptions& options, KeyOrigin keys, int group);
 
   Mutex& mutex_;
   PageTier pages_ ABSL_GUARDED_BY(mutex_);

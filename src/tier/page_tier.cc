@@ -12,12 +12,13 @@ using Flag = EntryTable::Flag;
 using State = EntryTable::State;
 
 PageTier::PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed,
-                   KeyOrigin keys)
+                   KeyOrigin keys, int group)
     : name_(name),
       table_(std::move(table)),
       allocator_(allocator),
       feed_(feed != nullptr && feed->enabled() ? feed : nullptr),
-      keys_(keys) {}
+      keys_(keys),
+      group_(group) {}
 
 int64_t PageTier::AvailableWithout(absl::Span<const EntryId> held) {
   for (const EntryId id : held) table_.Unhold(id);
@@ -127,6 +128,13 @@ void PageTier::Evict(int64_t count, OnEvicted on_evicted) {
   Remove(victims);
 }
 
+void PageTier::Discard(const PageKey& key) {
+  const EntryId id = table_.Find(key);
+  if (id == kNoEntry || table_[id].held()) return;
+  table_.Erase(id);
+  Remove({id});
+}
+
 void PageTier::Remove(absl::Span<const EntryId> removed) {
   Free(PagesOf(removed));
   if (on_removed_) on_removed_(removed);
@@ -172,22 +180,29 @@ void PageTier::RemoveUseless(EntryId id, EntryId end) {
 }
 
 void PageTier::Link(EntryId previous, absl::Span<const EntryId> entries, int64_t generation) {
-  for (const EntryId id : entries) table_.Link(std::exchange(previous, id), id, generation);
+  for (const EntryId id : entries) {
+    table_.Link(has_lone_entries() ? kNoEntry : std::exchange(previous, id), id, generation);
+  }
 }
 
 void PageTier::Insert(EntryId parent, absl::Span<const PageKey> keys,
                       absl::Span<const PageId> pages, const FencePtr& write, int64_t generation,
                       std::vector<EntryId>& added) {
-  table_.Insert(parent, keys, pages, IdOf(write), generation, added);
+  const WriteId id = IdOf(write);
+  if (!has_lone_entries()) return table_.Insert(parent, keys, pages, id, generation, added);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    table_.Insert(kNoEntry, keys.subspan(i, 1), pages.subspan(i, 1), id, generation, added);
+  }
 }
 
 void PageTier::Announce(absl::Span<const EntryId> entries, int64_t position) {
   if (feed_ == nullptr) return;
   for (const EntryId id : entries) {
     const Entry& entry = table_[id];
-    const bool is_first = position++ == 0;
+    const bool is_first = position++ == 0 || has_lone_entries();
     if (entry.has(Flag::kAnnounced)) continue;
     const bool follows = entry.parent() != kNoEntry && table_[entry.parent()].has(Flag::kAnnounced);
+    if (!entry.published() && has_lone_entries()) continue;
     if (!entry.published() || !(is_first || follows)) return;
     table_.SetFlag(id, Flag::kAnnounced);
     Report(CacheEvent::Kind::kStored, entry);
@@ -195,7 +210,7 @@ void PageTier::Announce(absl::Span<const EntryId> entries, int64_t position) {
 }
 
 void PageTier::Report(CacheEvent::Kind kind, const Entry& entry) {
-  CacheEvent event = {kind, name_, entry.key(), std::nullopt};
+  CacheEvent event = {kind, name_, entry.key(), std::nullopt, group_};
   if (entry.parent() != kNoEntry) event.parent = table_[entry.parent()].key();
   feed_->Add(event);
 }

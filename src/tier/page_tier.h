@@ -21,6 +21,7 @@ namespace kvtier::internal {
 enum class KeyOrigin {
   kHasher,  // each stands for all before it, so a key always follows the same key
   kCaller,  // any, in any order
+  kAlone,   // a hasher's, of windows or snapshots: no entry has a parent
 };
 
 // One tier: its entries, its free pages, and the fences of their writes and last uses. It knows no
@@ -30,7 +31,8 @@ enum class KeyOrigin {
 // - Each entry has one allocated page, and no other entry has it.
 // - An entry that is abandoned or old leaves with its last hold if it has no children, and
 //   otherwise when its room is needed.
-// - An entry is announced to the feed only after its parent, or as a request's first page.
+// - An entry is announced to the feed only after its parent, or as a request's first page, or
+//   if it stands alone.
 class PageTier {
  public:
   using Entry = EntryTable::Entry;
@@ -39,7 +41,7 @@ class PageTier {
 
   // `allocator` may have other users. It outlives the tier, and so does `feed`, which may be null.
   PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed,
-           KeyOrigin keys = KeyOrigin::kHasher);
+           KeyOrigin keys = KeyOrigin::kHasher, int group = 0);
   // Frees the cached pages. Entries that are still held keep theirs.
   ~PageTier() { Clear(); }
   PageTier(const PageTier&) = delete;
@@ -48,6 +50,7 @@ class PageTier {
   const EntryTable& table() const { return table_; }
   const Entry& operator[](EntryId id) const { return table_[id]; }
   bool has_chained_keys() const { return keys_ == KeyOrigin::kHasher; }
+  bool has_lone_entries() const { return keys_ == KeyOrigin::kAlone; }
   int64_t pages() const { return allocator_.pages(); }
   // The pages that are free or evictable.
   int64_t available() const { return allocator_.free_pages() + table_.evictable(); }
@@ -82,6 +85,8 @@ class PageTier {
   void Free(absl::Span<const PageId> pages, const FencePtr& last_use = nullptr);
   // Evicts `count <= table().evictable()` entries. None has expired.
   void Evict(int64_t count, OnEvicted on_evicted);
+  // Removes the key's entry, if there is one that is not held. Its entries stand alone.
+  void Discard(const PageKey& key);
   // Removes every evictable entry.
   void Clear() { Remove(table_.Clear()); }
   // From now on, an entry that is there now is found only while it stays held.
@@ -113,7 +118,8 @@ class PageTier {
     if (still_held != id) RemoveUseless(id, still_held);
     return still_held;
   }
-  // As EntryTable's, for entries that follow each other.
+  // As EntryTable's, for entries that follow each other. Entries that stand alone get no parent,
+  // and each starts with a hold.
   void Link(EntryId previous, absl::Span<const EntryId> entries, int64_t generation);
   void Insert(EntryId parent, absl::Span<const PageKey> keys, absl::Span<const PageId> pages,
               const FencePtr& write, int64_t generation, std::vector<EntryId>& added);
@@ -146,6 +152,7 @@ class PageTier {
   PageAllocator& allocator_;
   EventFeed* const feed_;
   const KeyOrigin keys_;
+  const int group_;
   std::function<void(absl::Span<const EntryId>)> on_removed_;
   // Writes before `first_write_` have ended.
   std::deque<FencePtr> writes_;

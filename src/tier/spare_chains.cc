@@ -45,7 +45,9 @@ int64_t SpareChains::Probe(int64_t pages) {
   if (tier_.available() >= pages) return pages;
   std::vector<EntryId> holds;
   holds.reserve(offers_.size());
-  for (const auto& [rank, offer] : offers_) holds.push_back(offer->chain_.last());
+  for (const auto& [rank, offer] : offers_) {
+    holds.insert(holds.end(), offer->chain_.held().begin(), offer->chain_.held().end());
+  }
   return std::min(pages, tier_.AvailableWithout(holds));
 }
 

@@ -51,11 +51,11 @@ StoreFetcher::~StoreFetcher() {
 }
 
 StoreFetcher::Handle StoreFetcher::Begin(absl::Span<const PageKey> keys, int64_t generation,
-                                         int64_t elsewhere) {
+                                         int64_t elsewhere, FetchOptions options) {
   mutex_.AssertHeld();
-  auto fetch =
-      std::make_shared<Fetch>(tier_, spares_, std::vector(keys.begin(), keys.end()), generation,
-                              elsewhere, levels_.size(), [this] { NoteRoom(); });
+  auto fetch = std::make_shared<Fetch>(
+      tier_, spares_, std::vector(keys.begin(), keys.end()), generation, elsewhere, levels_.size(),
+      [this] { NoteRoom(); }, std::move(options));
   if (fetch->finished()) return fetch;
   fetch->Run(backlog_.Begin());
   fetches_.emplace(fetch->number(), fetch);
@@ -124,8 +124,19 @@ void StoreFetcher::ServePlans() {
     causes_.push_back(backlog_.Begin());
     const absl::Time next =
         Plan(std::make_shared<std::vector<Backlog::Ticket>>(std::exchange(causes_, {})));
+    ReportChanges();
     planned_.NotifyAll();
     if (causes_.empty()) plan_outdated_.Sleep(mutex_, next - absl::Now());
+  }
+}
+
+void StoreFetcher::ReportChanges() {
+  std::vector<Handle> watched;
+  for (const auto& [number, fetch] : fetches_) {
+    if (fetch->on_change()) watched.push_back(fetch);
+  }
+  for (const Handle& fetch : watched) {
+    if (fetches_.contains(fetch->number())) fetch->on_change()();
   }
 }
 

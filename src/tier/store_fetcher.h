@@ -44,7 +44,8 @@ class StoreFetcher {
 
   // Fetches the pages of a request that follow those in memory. The first `elsewhere` are in
   // another tier. It is done at once if memory has all.
-  Handle Begin(absl::Span<const PageKey> keys, int64_t generation, int64_t elsewhere);
+  Handle Begin(absl::Span<const PageKey> keys, int64_t generation, int64_t elsewhere,
+               FetchOptions options = {});
   // Its request is being admitted: it goes first, has no quota and gives way to nobody.
   void Expedite(const Fetch& fetch);
   // Lets go of the lock meanwhile. False if it is not done in time.
@@ -89,6 +90,7 @@ class StoreFetcher {
   int64_t ChargedPages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void ServePlans();
+  void ReportChanges() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Both return when to plan again at the latest.
   absl::Time Plan(const Backlog::Ticket& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Time PauseAtQuota(Fetch& fetch, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

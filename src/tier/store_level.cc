@@ -14,15 +14,23 @@ namespace {
 constexpr size_t kMaxUnreadableKeys = 4096;
 constexpr absl::Duration kBetweenLogLines = absl::Minutes(1);
 
-std::string_view NameOf(const PageKey& key) {
-  return {reinterpret_cast<const char*>(key.bytes.data()), key.bytes.size()};
-}
+// What a store calls some pages of a layer group.
+class StoredNames {
+ public:
+  StoredNames(absl::Span<const PageKey> keys, int group) : keys_(keys.begin(), keys.end()) {
+    names_.reserve(keys.size());
+    for (PageKey& key : keys_) {
+      key.bytes.back() ^= group;
+      names_.emplace_back(reinterpret_cast<const char*>(key.bytes.data()), key.bytes.size());
+    }
+  }
 
-std::vector<std::string_view> NamesOf(absl::Span<const PageKey> keys) {
-  std::vector<std::string_view> names(keys.size());
-  std::ranges::transform(keys, names.begin(), NameOf);
-  return names;
-}
+  absl::Span<const std::string_view> all() const { return names_; }
+
+ private:
+  std::vector<PageKey> keys_;
+  std::vector<std::string_view> names_;
+};
 
 // Requests share a call, which may then be larger than a small store. That is no fault of the
 // store: it keeps what fits, as it would have by evicting.
@@ -35,12 +43,14 @@ bool IsOverflow(absl::Span<const absl::Status> results) {
 
 }  // namespace
 
-StoreLevel::StoreLevel(PageStore& store, size_t place, PageMemory memory, absl::Duration timeout)
+StoreLevel::StoreLevel(PageStore& store, size_t place, PageMemory memory, absl::Duration timeout,
+                       int group)
     : store_(store),
       built_in_(dynamic_cast<BuiltInStore*>(&store)),
       name_(built_in_ != nullptr ? built_in_->name() : absl::StrCat("store ", place)),
       memory_(memory),
-      timeout_(timeout) {}
+      timeout_(timeout),
+      group_(group) {}
 
 absl::Time StoreLevel::Deadline() const {
   const MutexLock lock(mutex_);
@@ -49,7 +59,7 @@ absl::Time StoreLevel::Deadline() const {
 
 void StoreLevel::Close() {
   const MutexLock lock(mutex_);
-  closing_deadline_ = absl::Now() + timeout_;
+  closing_deadline_ = std::min(closing_deadline_, absl::Now() + timeout_);
 }
 
 bool StoreLevel::closed() const {
@@ -62,7 +72,7 @@ absl::Span<std::byte> StoreLevel::BytesOf(PageId page) const {
 }
 
 StoreLevel::Results StoreLevel::Contains(Keys keys) {
-  Results results = store_.Contains(NamesOf(keys), Deadline());
+  Results results = store_.Contains(StoredNames(keys, group_).all(), Deadline());
   // Only a claim may mean that.
   for (absl::Status& result : results) {
     if (absl::IsAborted(result)) result = absl::UnknownError(result.message());
@@ -76,7 +86,7 @@ StoreLevel::Results StoreLevel::Claim(Keys keys) {
   if (built_in_ == nullptr) {
     results = Contains(keys);
   } else {
-    results = built_in_->Claim(NamesOf(keys), /*lease=*/timeout_, Deadline());
+    results = built_in_->Claim(StoredNames(keys, group_).all(), /*lease=*/timeout_, Deadline());
     NoteHealth(Call::kRead, results);
   }
   const MutexLock lock(mutex_);
@@ -87,12 +97,14 @@ StoreLevel::Results StoreLevel::Claim(Keys keys) {
 }
 
 void StoreLevel::Unclaim(Keys keys) {
-  if (built_in_ != nullptr && !keys.empty()) built_in_->Unclaim(NamesOf(keys), Deadline());
+  if (built_in_ != nullptr && !keys.empty())
+    built_in_->Unclaim(StoredNames(keys, group_).all(), Deadline());
 }
 
 StoreLevel::Results StoreLevel::Get(Keys keys, absl::Span<const PageId> pages) {
+  const StoredNames names(keys, group_);
   std::vector<PageStore::Read> reads(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i) reads[i] = {NameOf(keys[i]), BytesOf(pages[i])};
+  for (size_t i = 0; i < keys.size(); ++i) reads[i] = {names.all()[i], BytesOf(pages[i])};
   const absl::Time start = absl::Now();
   Results results = store_.Get(reads, Deadline());
   NoteHealth(Call::kRead, results);
@@ -108,8 +120,9 @@ StoreLevel::Results StoreLevel::Get(Keys keys, absl::Span<const PageId> pages) {
 }
 
 StoreLevel::Results StoreLevel::Put(Keys keys, absl::Span<const PageId> pages) {
+  const StoredNames names(keys, group_);
   std::vector<PageStore::Write> writes(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i) writes[i] = {NameOf(keys[i]), BytesOf(pages[i])};
+  for (size_t i = 0; i < keys.size(); ++i) writes[i] = {names.all()[i], BytesOf(pages[i])};
   const absl::Time start = absl::Now();
   Results results = store_.Put(writes, Deadline());
   NoteHealth(Call::kWrite, results);

@@ -31,8 +31,10 @@ class StoreLevel {
   using Keys = absl::Span<const PageKey>;
   using Results = std::vector<absl::Status>;
 
-  // `store` outlives it.
-  StoreLevel(PageStore& store, size_t place, PageMemory memory, absl::Duration timeout);
+  // `store` outlives it. A cache's layer groups have the same keys, so in a store each key's last
+  // byte is XORed with `group`.
+  StoreLevel(PageStore& store, size_t place, PageMemory memory, absl::Duration timeout,
+             int group = 0);
 
   // As PageStore's and BuiltInStore's. Claim takes a page that was listed but not delivered for
   // absent, and is Contains in a store that has no claims.
@@ -68,6 +70,7 @@ class StoreLevel {
   const std::string name_;
   const PageMemory memory_;
   const absl::Duration timeout_;
+  const int group_;
 
   mutable Mutex mutex_;
   absl::Time closing_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();

@@ -7,27 +7,38 @@
 #include "core/status.h"
 #include "host_pool/host_pool_state.h"
 #include "transfer/lane.h"
+#include "transfer/shared_lanes.h"
 
 namespace kvtier {
 
 using internal::CheckRange;
 
+namespace internal {
+
 // Members go in reverse order: the lanes' memory waits for the device, then the completion thread
 // makes its last reports, and only then are the pools let go.
-struct internal::EngineState {
-  DevicePool device_pool;
-  HostPool host_pool;
-  internal::Topology topology;
-  std::unique_ptr<internal::Completions> completions;
-  std::unique_ptr<internal::Lane> backups;
-  std::unique_ptr<internal::Lane> loads;
+struct SharedLanes {
+  std::vector<PoolPair> pools;
+  std::unique_ptr<Completions> completions;
+  std::unique_ptr<Lane> backups;
+  std::unique_ptr<Lane> loads;
 };
+
+struct EngineState {
+  std::shared_ptr<SharedLanes> lanes;
+  const DevicePool& device_pool;
+  const HostPool& host_pool;
+  Topology topology;
+};
+
+}  // namespace internal
 
 namespace {
 
 absl::StatusOr<Transfer> Submit(const internal::EngineState& engine,
                                 const internal::TransferRequest& request, Stream stream) {
-  internal::Lane& lane = request.direction == Direction::kLoad ? *engine.loads : *engine.backups;
+  internal::Lane& lane =
+      request.direction == Direction::kLoad ? *engine.lanes->loads : *engine.lanes->backups;
   internal::Tenancy* const tenancy = internal::StateOf(engine.host_pool).tenancy;
   if (tenancy == nullptr) return lane.Submit(engine.topology, request, stream);
   KVTIER_ASSIGN_OR_RETURN(const auto term, tenancy->Enter());
@@ -41,27 +52,37 @@ absl::StatusOr<Transfer> Submit(const internal::EngineState& engine,
 
 }  // namespace
 
-absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_pool,
-                                                      const HostPool& host_pool,
-                                                      const TransferEngineOptions& options) {
+absl::StatusOr<std::vector<TransferEngine>> internal::CreateEngines(
+    std::vector<PoolPair> pools, const TransferEngineOptions& options) {
   KVTIER_RETURN_IF_ERROR(CheckRange("staging_bytes", options.staging_bytes, 4 * kKiB, kGiB));
   KVTIER_RETURN_IF_ERROR(
       CheckRange("path", static_cast<int>(options.path), 0, static_cast<int>(CopyPath::kMapped)));
   KVTIER_RETURN_IF_ERROR(CheckRange("max_kernel_blocks", options.max_kernel_blocks, 0,
                                     std::numeric_limits<int>::max()));
-  KVTIER_ASSIGN_OR_RETURN(internal::Topology topology,
-                          internal::Topology::Of(device_pool, host_pool));
+  const auto lanes = std::make_shared<SharedLanes>();
+  lanes->pools = std::move(pools);
+  std::vector<TransferEngine> engines;
+  for (const auto& [device_pool, host_pool] : lanes->pools) {
+    KVTIER_ASSIGN_OR_RETURN(Topology topology, Topology::Of(device_pool, host_pool));
+    engines.push_back(Access::Make<TransferEngine>(std::make_shared<EngineState>(
+        EngineState{lanes, device_pool, host_pool, std::move(topology)})));
+  }
 
-  internal::Backend& backend = *internal::Access::Impl(device_pool.device());
-  auto impl = std::make_shared<internal::EngineState>(
-      internal::EngineState{device_pool, host_pool, std::move(topology)});
-  KVTIER_ASSIGN_OR_RETURN(impl->completions,
-                          internal::Completions::Start(backend, options.observer));
-  KVTIER_ASSIGN_OR_RETURN(impl->backups, internal::Lane::Create(backend, *impl->completions,
-                                                                Direction::kBackup, options));
-  KVTIER_ASSIGN_OR_RETURN(
-      impl->loads, internal::Lane::Create(backend, *impl->completions, Direction::kLoad, options));
-  return TransferEngine(std::move(impl));
+  Backend& backend = *Access::Impl(lanes->pools.front().first.device());
+  KVTIER_ASSIGN_OR_RETURN(lanes->completions, Completions::Start(backend, options.observer));
+  KVTIER_ASSIGN_OR_RETURN(lanes->backups,
+                          Lane::Create(backend, *lanes->completions, Direction::kBackup, options));
+  KVTIER_ASSIGN_OR_RETURN(lanes->loads,
+                          Lane::Create(backend, *lanes->completions, Direction::kLoad, options));
+  return engines;
+}
+
+absl::StatusOr<TransferEngine> TransferEngine::Create(const DevicePool& device_pool,
+                                                      const HostPool& host_pool,
+                                                      const TransferEngineOptions& options) {
+  KVTIER_ASSIGN_OR_RETURN(std::vector<TransferEngine> engines,
+                          internal::CreateEngines({{device_pool, host_pool}}, options));
+  return std::move(engines.front());
 }
 
 absl::StatusOr<Transfer> TransferEngine::Backup(IndexList device, IndexList host, Stream stream,
@@ -85,10 +106,11 @@ absl::StatusOr<Transfer> TransferEngine::LoadLayers(IndexList host, IndexList de
 }
 
 TransferStats TransferEngine::stats() const {
-  return {.device_bytes = impl_->backups->device_bytes() + impl_->loads->device_bytes(),
-          .staging_bytes = impl_->backups->staging_bytes() + impl_->loads->staging_bytes(),
-          .backup = impl_->completions->counters(Direction::kBackup).Read(),
-          .load = impl_->completions->counters(Direction::kLoad).Read()};
+  const internal::SharedLanes& lanes = *impl_->lanes;
+  return {.device_bytes = lanes.backups->device_bytes() + lanes.loads->device_bytes(),
+          .staging_bytes = lanes.backups->staging_bytes() + lanes.loads->staging_bytes(),
+          .backup = lanes.completions->counters(Direction::kBackup).Read(),
+          .load = lanes.completions->counters(Direction::kLoad).Read()};
 }
 
 const DevicePool& TransferEngine::device_pool() const { return impl_->device_pool; }

@@ -39,17 +39,34 @@ class CacheModel : public OnEachDevice {
             .eviction = seed % 4 < 2 ? EvictionPolicy::kLearned : EvictionPolicy::kLru,
             .max_events = 16};
   }
+
+  // All kinds mixed, or some of them.
+  static CacheSpec GroupsFor(int seed, int users) {
+    const GroupSpec window = {GroupKind::kWindow, 1 + seed % 7, 9 * users, 7 * users};
+    const GroupSpec chunked = {GroupKind::kChunked, 4 + seed % 3};
+    const GroupSpec state = {GroupKind::kRecurrent, 0, 5 * users, 6 * users};
+    const std::vector<GroupSpec> models[] = {
+        {{}, window, chunked, state}, {window, {}, {}}, {{}, state}, {chunked, window}, {state},
+        {state, window, {}, chunked}, {window}};
+    CacheSpec spec = SpecFor(seed, users);
+    spec.groups = models[seed % 7];
+    return spec;
+  }
+
+  using MakeSpec = CacheSpec (*)(int seed, int users);
+  void PlayWithThreadsAndFailures(MakeSpec make_spec, int seeds);
+  void PlayAtTwoSpeeds(MakeSpec make_spec, int seeds);
 };
 KVTIER_TEST_ON_EACH_DEVICE(CacheModel);
 
-TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithThreadsAndFailures) {
+void CacheModel::PlayWithThreadsAndFailures(MakeSpec make_spec, int seeds) {
   int failures = 0;
   int64_t host_hits = 0;
   int64_t storage_hits = 0;
-  for (int seed = 0; seed < (is_seeded() ? 15 : 6) && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
     const int users = seed % 7 == 0 ? 1 : 3;
     const FaultyDevice faulty(DeviceFor(seed));
-    CacheSpec spec = SpecFor(seed, users);
+    CacheSpec spec = make_spec(seed, users);
     if (seed % 5 < 3) spec.storage.store = FlakyStore(seed);
     World world(MakeCache(faulty.device(), spec));
     faulty.SetHook(SometimesFail);
@@ -78,10 +95,10 @@ TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithThreadsAndFailures) {
   EXPECT_GT(storage_hits, 20);
 }
 
-TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) {
-  for (int seed = 0; seed < 6; ++seed) {
+void CacheModel::PlayAtTwoSpeeds(MakeSpec make_spec, int seeds) {
+  for (int seed = 0; seed < seeds; ++seed) {
     const auto play = [&](bool finish_each_call) {
-      World world(MakeCache(DeviceFor(seed), SpecFor(seed, 1)));
+      World world(MakeCache(DeviceFor(seed), make_spec(seed, 1)));
       const Device& on = world.cache.device_pool().device();
       User user(world, seed);
       const Stream held[] = {user.stream(0), BackupGate(world.cache), user.stream(1),
@@ -105,6 +122,20 @@ TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) {
     };
     ASSERT_EQ(play(true), play(false)) << "seed " << seed;
   }
+}
+
+TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithThreadsAndFailures) {
+  PlayWithThreadsAndFailures(SpecFor, is_seeded() ? 15 : 6);
+}
+
+TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithGroupsOfAllKinds) {
+  PlayWithThreadsAndFailures(GroupsFor, is_seeded() ? 14 : 7);
+}
+
+TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) { PlayAtTwoSpeeds(SpecFor, 6); }
+
+TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWithGroupsOfAllKinds) {
+  PlayAtTwoSpeeds(GroupsFor, 2);
 }
 
 TEST(CacheFailure, AfterADeviceErrorEveryOperationEndsWithItAndShutdownDoesNotHang) {

@@ -16,6 +16,17 @@ void TellIds(const Request& request) {
       absl::MakeSpan(request.tokens).subspan(request.sequence.known_tokens())));
 }
 
+// Windows and states may refuse.
+void TryToTruncate(const KvCache& cache, Request& request, int64_t length) {
+  const absl::Status status = request.sequence.Truncate(length);
+  const auto groups = cache.model().groups();
+  const bool all_full =
+      std::ranges::count(groups, GroupKind::kFull, &LayerGroup::kind) == std::ssize(groups);
+  if (!all_full && absl::IsFailedPrecondition(status)) return;
+  Must(status);
+  request.tokens.resize(std::min<size_t>(request.tokens.size(), length));
+}
+
 }  // namespace
 
 absl::Status SometimesFail(const CallInfo& /*call*/) {
@@ -43,7 +54,7 @@ void User::Act() {
   } else if (choice < 62) {
     Faulty([&] { request = {}; });
   } else if (choice < 72) {
-    request.Truncate(1 + Below(request.tokens.size()));
+    TryToTruncate(world_.cache, request, 1 + Below(request.tokens.size()));
   } else if (choice < 82) {
     Faulty([&] { Accept(request.sequence.Suspend()); });
   } else if (choice < 92) {
@@ -65,6 +76,9 @@ void User::Act() {
       world_.cache.available_pages(), " ", Must(world_.cache.Lookup(RandomText(16))).tokens(), " ",
       stats.host.cached_pages, " ", stats.dropped_backups, " ",
       world_.cache.TakeEvents().events.size(), " ", absl::StrJoin(request.sequence.pages(), ",")));
+  for (int group = 1; group < std::ssize(stats.groups); ++group) {
+    log_.push_back(absl::StrJoin(request.sequence.pages(group), ","));
+  }
 }
 
 Tokens User::RandomText(int size) {
@@ -106,6 +120,7 @@ void User::Begin(Request& request) {
                                     absl::InfiniteDuration()};
     prefix = Must(prefetch.Take(waits[Below(3)]));
   }
+  if (Below(4) == 0) log_.push_back(absl::StrCat(Must(prefix.CatchUp())));
   if (Below(4) == 0) Must(prefix.Truncate(Below(14)));
   request = engine_.Begin(std::move(prefix), tokens, salt);
 }
@@ -118,7 +133,8 @@ void User::Fork(Request& request) {
     Request fork = {Must(std::move(child)), request.tokens, request.salt, request.kv};
     // Often one is preempted, and the other writes to what they shared.
     if (Below(3) == 0 && Accept(fork.sequence.Suspend())) {
-      request.Truncate(std::max<int64_t>(1, request.sequence.computed_tokens() - 1));
+      TryToTruncate(world_.cache, request,
+                    std::max<int64_t>(1, request.sequence.computed_tokens() - 1));
       request.Append({2});
     }
     requests_[Below(requests_.size())] = std::move(fork);
@@ -133,7 +149,9 @@ void User::RunBatch() {
     if (std::ssize(request.tokens) == computed) request.tokens = request.tokens + RandomText(3);
     if (Below(4) != 0) TellIds(request);
     const int64_t left = std::ssize(request.tokens) - computed;
-    batch.push_back({&request, Below(2) == 0 ? left : Below(left + 1)});
+    const int64_t choices[] = {left, request.sequence.next_step_tokens(), Below(left + 1),
+                               Below(left + 1)};
+    batch.push_back({&request, choices[Below(4)]});
   }
   const Stream on = streams_[Below(2)];
   absl::StatusOr<Step> step;

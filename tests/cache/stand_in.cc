@@ -17,7 +17,7 @@ uint64_t Mix(uint64_t state, uint64_t value) {
 }
 
 // What `plane` holds for these tokens: no two words are alike.
-std::vector<uint64_t> RowsOf(const std::vector<uint64_t>& kv, uint64_t plane, int64_t row_words) {
+std::vector<uint64_t> RowsOf(absl::Span<const uint64_t> kv, uint64_t plane, int64_t row_words) {
   std::vector<uint64_t> words;
   words.reserve(kv.size() * row_words);
   for (const uint64_t value : kv) {
@@ -25,6 +25,23 @@ std::vector<uint64_t> RowsOf(const std::vector<uint64_t>& kv, uint64_t plane, in
       words.push_back(value + plane * row_words + word);
   }
   return words;
+}
+
+KvGeometry GeometryOf(GroupKind kind, int row_words, int page_size) {
+  const int64_t row_bytes = kWordBytes * row_words;
+  if (kind == GroupKind::kRecurrent) {
+    return Must(
+        KvGeometry::FromPlanes({{0, row_bytes}, {1, row_bytes}}, DType::kFloat32, page_size));
+  }
+  const KvGeometry plain = Must(KvGeometry::Mha(
+      {.layers = 2, .kv_heads = 1, .head_dim = 4 * row_words, .page_size = page_size}));
+  return Must(plain.WithSidePlanes({{1, row_bytes * page_size, true}}));
+}
+
+// The first token that the one at `position` attends to.
+int64_t FirstSeen(const LayerGroup& group, int64_t position) {
+  if (group.kind == GroupKind::kWindow) return std::max<int64_t>(0, position + 1 - group.window);
+  return group.kind == GroupKind::kChunked ? position / group.window * group.window : 0;
 }
 
 }  // namespace
@@ -41,13 +58,25 @@ Tokens operator+(Tokens first, const Tokens& second) {
 }
 
 KvCache MakeCache(const Device& device, const CacheSpec& spec) {
-  const KvGeometry plain = Must(KvGeometry::Mha(
-      {.layers = 2, .kv_heads = 1, .head_dim = 4 * spec.row_words, .page_size = spec.page_size}));
-  const KvGeometry geometry =
-      Must(plain.WithSidePlanes({{1, kWordBytes * spec.row_words * spec.page_size, true}}));
-  const DevicePool pool = Must(DevicePool::Create(device, geometry, {.pages = spec.device_pages}));
+  std::vector<LayerGroup> groups;
+  std::vector<GroupPools> pools;
+  const int count = static_cast<int>(spec.groups.size());
+  for (int i = 0; i < count; ++i) {
+    const GroupSpec& own = spec.groups[i];
+    groups.push_back({GeometryOf(own.kind, spec.row_words + i, spec.page_size),
+                      own.kind,
+                      own.window,
+                      {i, count + i}});
+    const DevicePool pool = Must(DevicePool::Create(
+        device, groups.back().geometry,
+        {.pages = own.device_pages != 0 ? own.device_pages : spec.device_pages}));
+    pools.push_back(
+        {pool, Must(HostPool::Create(
+                   pool, {.pages = own.host_pages != 0 ? own.host_pages : spec.host_pages}))});
+  }
+  const KvGeometry& geometry = groups.back().geometry;
   return Must(KvCache::Create(
-      pool, Must(HostPool::Create(pool, {.pages = spec.host_pages})),
+      Must(ModelGeometry::Create(groups)), pools,
       {.identity = spec.identity,
        .backup = spec.backup,
        .eviction = spec.eviction,
@@ -111,49 +140,96 @@ absl::StatusOr<Step> StandIn::Prepare(const std::vector<Row>& batch, Stream stre
 }
 
 void StandIn::Forward(const Step& step, const std::vector<Row>& batch, Stream stream) {
-  const DevicePool& pool = cache_.device_pool();
-  const int64_t page_size = pool.geometry().page_size();
-  const int64_t row_bytes = pool.geometry().page_bytes() / page_size / pool.planes().size();
-  const int64_t row_words = row_bytes / kWordBytes;
-  const int64_t width = step.max_pages();
-  std::vector<PageId> tables(batch.size() * width);
   std::vector<int32_t> lengths(batch.size());
-  std::vector<int64_t> slots(step.tokens());
-  Must(step.FillPageTables(absl::MakeSpan(tables), width));
   Must(step.FillLengths(absl::MakeSpan(lengths)));
-  Must(step.FillSlots(absl::MakeSpan(slots)));
   for (size_t row = 0; row < batch.size(); ++row) {
     Compute(*batch[row].request, lengths[row] - batch[row].tokens, lengths[row]);
   }
-
-  for (size_t plane = 0; plane < pool.planes().size(); ++plane) {
-    const PlaneView& view = pool.planes()[plane];
-    Must(step.WaitLayer(pool.geometry().planes()[plane].layer, stream));
-    const int64_t* slot = slots.data();
-    for (size_t row = 0; row < batch.size(); ++row) {
-      const int64_t length = lengths[row];
-      std::vector<uint64_t> values = RowsOf(batch[row].request->kv, plane, row_words);
-
-      uint64_t* const source = Scratch(length * row_words);
-      std::copy(values.begin(), values.end(), source);
-      for (int64_t token = length - batch[row].tokens; token < length;) {
-        const int64_t count = std::min(length - token, page_size - token % page_size);
-        Must(pool.device().Copy(view.At(*slot / page_size, *slot % page_size),
-                                source + token * row_words, count * row_bytes, stream));
-        token += count;
-        slot += count;
-      }
-
-      uint64_t* const actual = Scratch(length * row_words);
-      for (int64_t token = 0; token < length; token += page_size) {
-        Must(pool.device().Copy(actual + token * row_words,
-                                view.At(tables[row * width + token / page_size]),
-                                std::min(page_size, length - token) * row_bytes, stream));
-      }
-      reads_.push_back({actual, std::move(values)});
+  const ModelGeometry& model = cache_.model();
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    Must(step.WaitLayer(layer, stream));
+    const LayerPlace place = model.PlacesOf(layer).front();
+    const LayerGroup& group = model.groups()[place.group];
+    for (int plane = 0; plane < std::ssize(group.geometry.planes()); ++plane) {
+      if (group.geometry.planes()[plane].layer != place.layer) continue;
+      group.kind == GroupKind::kRecurrent ? Recur(step, batch, place.group, plane, stream)
+                                          : Attend(step, batch, place.group, plane, stream);
     }
   }
-  pass_ends_.push_back(Must(pool.device().Record(stream)));
+  pass_ends_.push_back(Must(cache_.device_pool().device().Record(stream)));
+}
+
+void StandIn::Attend(const Step& step, const std::vector<Row>& batch, int group, int plane,
+                     Stream stream) {
+  const DevicePool& pool = cache_.pools()[group].device;
+  const PlaneView& view = pool.planes()[plane];
+  const int64_t page_size = pool.geometry().page_size();
+  const int64_t row_bytes = pool.geometry().planes()[plane].page_bytes / page_size;
+  const int64_t row_words = row_bytes / kWordBytes;
+  const int64_t width = step.max_pages();
+  std::vector<PageId> tables(batch.size() * width);
+  std::vector<int64_t> slots(step.tokens());
+  Must(step.FillPageTables(absl::MakeSpan(tables), width, kNoPage, group));
+  Must(step.FillSlots(absl::MakeSpan(slots), group));
+
+  const int64_t* slot = slots.data();
+  for (size_t row = 0; row < batch.size(); ++row) {
+    const std::vector<uint64_t>& kv = batch[row].request->kv;
+    const int64_t length = std::ssize(kv);
+    const int64_t start = length - batch[row].tokens;
+    const int64_t first = FirstSeen(cache_.model().groups()[group], start);
+    std::vector<uint64_t> values = RowsOf(absl::MakeSpan(kv).subspan(first), plane, row_words);
+
+    uint64_t* const source = Scratch(std::ssize(values));
+    std::copy(values.begin(), values.end(), source);
+    for (int64_t token = start; token < length;) {
+      const int64_t count = std::min(length - token, page_size - token % page_size);
+      Must(pool.device().Copy(view.At(*slot / page_size, *slot % page_size),
+                              source + (token - first) * row_words, count * row_bytes, stream));
+      token += count;
+      slot += count;
+    }
+
+    uint64_t* const actual = Scratch(std::ssize(values));
+    for (int64_t token = first; token < length;) {
+      const int64_t count = std::min(length - token, page_size - token % page_size);
+      const PageId page = tables[row * width + token / page_size];
+      if (page == kNoPage) throw std::runtime_error("a page of the window is missing");
+      Must(pool.device().Copy(actual + (token - first) * row_words,
+                              view.At(page, token % page_size), count * row_bytes, stream));
+      token += count;
+    }
+    reads_.push_back({actual, std::move(values)});
+  }
+}
+
+// A state is what its last token's KV would be. It is read after the next has been written.
+void StandIn::Recur(const Step& step, const std::vector<Row>& batch, int group, int plane,
+                    Stream stream) {
+  const DevicePool& pool = cache_.pools()[group].device;
+  const PlaneView& view = pool.planes()[plane];
+  const int64_t bytes = pool.geometry().planes()[plane].page_bytes;
+  const int64_t words = bytes / kWordBytes;
+  std::vector<PageId> sources(batch.size());
+  std::vector<PageId> targets(batch.size());
+  Must(step.FillStates(absl::MakeSpan(sources), absl::MakeSpan(targets), group));
+  for (size_t row = 0; row < batch.size(); ++row) {
+    const std::vector<uint64_t>& kv = batch[row].request->kv;
+    const int64_t start = std::ssize(kv) - batch[row].tokens;
+    if ((sources[row] == kNoPage) != (start == 0) ||
+        (targets[row] == kNoPage) != (batch[row].tokens == 0)) {
+      throw std::runtime_error("a state has the wrong pages");
+    }
+    if (targets[row] != kNoPage) {
+      uint64_t* const next = Scratch(words);
+      std::ranges::copy(RowsOf({kv.back()}, plane, words), next);
+      Must(pool.device().Copy(view.At(targets[row]), next, bytes, stream));
+    }
+    if (start == 0) continue;
+    uint64_t* const actual = Scratch(words);
+    Must(pool.device().Copy(actual, view.At(sources[row]), bytes, stream));
+    reads_.push_back({actual, RowsOf({kv[start - 1]}, plane, words)});
+  }
 }
 
 void StandIn::Run(const std::vector<Row>& batch, Stream stream) {
@@ -163,7 +239,11 @@ void StandIn::Run(const std::vector<Row>& batch, Stream stream) {
 }
 
 void StandIn::Run(Request& request, Stream stream) {
-  Run({{&request, std::ssize(request.tokens) - request.sequence.computed_tokens()}}, stream);
+  const Sequence& sequence = request.sequence;
+  while (sequence.computed_tokens() + sequence.next_step_tokens() < sequence.known_tokens()) {
+    Run({{&request, sequence.next_step_tokens()}}, stream);
+  }
+  Run({{&request, std::ssize(request.tokens) - sequence.computed_tokens()}}, stream);
 }
 
 Request StandIn::Start(const Tokens& tokens, Stream stream, const RequestScope& scope) {

@@ -18,6 +18,14 @@ using Tokens = std::vector<Token>;
 Tokens Text(int topic, int64_t count);
 Tokens operator+(Tokens first, const Tokens& second);
 
+struct GroupSpec {
+  GroupKind kind = GroupKind::kFull;
+  int64_t window = 0;
+  // 0 stands for the cache's.
+  int64_t device_pages = 0;
+  int64_t host_pages = 0;
+};
+
 struct CacheSpec {
   int64_t device_pages = 8;
   int64_t host_pages = 32;
@@ -29,9 +37,11 @@ struct CacheSpec {
   int64_t max_events = 0;
   ModelIdentity identity{.model = "model"};
   StorageOptions storage{};
+  std::vector<GroupSpec> groups = {{}};
 };
 
-// Two layers of K and V, and a side plane in the second.
+// In each group two layers of K and V, and a side plane in the second. Later groups have wider
+// rows, and the model's layers take the groups in turn.
 KvCache MakeCache(const Device& device, const CacheSpec& spec = {});
 
 // A sequence with what its pages must hold.
@@ -54,8 +64,8 @@ struct Row {
 };
 
 // Stands in for an engine. Its KV depends on the weights, the salt and the whole prefix. Each pass
-// writes the new tokens and reads back all, on the caller's stream and without waiting.
-// Not thread-safe.
+// writes the new tokens and reads back all that they see, on the caller's stream and without
+// waiting. Not thread-safe.
 class StandIn {
  public:
   explicit StandIn(KvCache cache, int64_t scratch_bytes = kMiB);
@@ -71,7 +81,7 @@ class StandIn {
   void Forward(const Step& step, const std::vector<Row>& batch, Stream stream);
   // Prepare, Forward and Commit.
   void Run(const std::vector<Row>& batch, Stream stream);
-  // Runs all tokens that are not computed yet.
+  // Runs all tokens that are not computed yet, in the steps that the cache asks for.
   void Run(Request& request, Stream stream);
   // Begin and Run.
   Request Start(const Tokens& tokens, Stream stream, const RequestScope& scope = {});
@@ -90,6 +100,8 @@ class StandIn {
   };
 
   void Compute(Request& request, int64_t from, int64_t to) const;
+  void Attend(const Step& step, const std::vector<Row>& batch, int group, int plane, Stream stream);
+  void Recur(const Step& step, const std::vector<Row>& batch, int group, int plane, Stream stream);
   uint64_t* Scratch(int64_t values);
 
   KvCache cache_;

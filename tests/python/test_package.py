@@ -31,9 +31,10 @@ def check_stubs(scope, body):
         if isinstance(actual, type):
             check_stubs(actual, stubs[name].body)
         elif not isinstance(actual, property):
-            signature = actual.__doc__.splitlines()[0]
-            declared = ast.parse(f"def {signature}: ...").body[0]
-            assert parameters(stubs[name]) == parameters(declared), signature
+            signatures = actual.__doc__.split("\n\n")[0].splitlines()
+            declared = [parameters(ast.parse(f"def {line}: ...").body[0]) for line in signatures]
+            overloads = [parameters(node) for node in body if getattr(node, "name", "") == name]
+            assert set(map(tuple, overloads)) == set(map(tuple, declared)), signatures
 
 
 def test_the_type_stubs_match_the_extension():

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "cache/page_table.h"
+#include "cache/full_table.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
 
 using Displace = BackupBatch::Displace;
 
-void PageTable::Publish(BackupBatch& backup, bool is_last_chance) {
+void FullTable::Publish(BackupBatch& backup, bool is_last_chance) {
   const int64_t end = std::min(request_.full_pages(), std::ssize(request_.keys()));
   if (!has_run_ || stale()) return;
   if (device_.end() < end) MakeEntries(end);
@@ -19,14 +19,14 @@ void PageTable::Publish(BackupBatch& backup, bool is_last_chance) {
   if (due > (is_last_chance ? on_host : offered_pages_)) OfferToHost(due, backup, is_last_chance);
 }
 
-void PageTable::PublishAlone(bool is_last_chance) {
+void FullTable::PublishAlone(bool is_last_chance) {
   if (!group_.link().status().ok()) return;
   BackupBatch backup(group_);
   Publish(backup, is_last_chance);
   backup.StartOrDrop();
 }
 
-int64_t PageTable::PagesDueForBackup() const {
+int64_t FullTable::PagesDueForBackup() const {
   switch (group_.backup_policy()) {
     case BackupPolicy::kWriteThrough:
       return request_.full_pages();
@@ -38,7 +38,7 @@ int64_t PageTable::PagesDueForBackup() const {
   return 0;
 }
 
-void PageTable::OfferToHost(int64_t end, BackupBatch& backup, bool is_last_chance) {
+void FullTable::OfferToHost(int64_t end, BackupBatch& backup, bool is_last_chance) {
   const auto keys = request_.keys().first(end);
   if (host_.first() > 0 && (is_last_chance || !group_.backs_up_once())) {
     host_ = Chain::Find(group_.host(), request_.generation(), keys, /*elsewhere=*/0);
@@ -64,32 +64,45 @@ void PageTable::OfferToHost(int64_t end, BackupBatch& backup, bool is_last_chanc
   offered_pages_ = std::max(offered_pages_, end);
 }
 
-absl::Status PageTable::Suspend() {
-  if (resident()) {
-    PublishAlone();
-    const int64_t entries = std::min(device_.end(), request_.full_pages());
-    KVTIER_RETURN_IF_ERROR(BackUpForSuspension(entries, /*park_from=*/entries));
-  } else if (host_.first() > 0) {
-    KVTIER_RETURN_IF_ERROR(BackUpForSuspension(host_.first(), std::ssize(pages_)));
-  }
+std::optional<FullTable::Suspension> FullTable::PlanSuspension() const {
+  const int64_t entries = std::min(device_.end(), request_.full_pages());
+  if (resident()) return Suspension{entries, entries};
+  if (host_.first() > 0) return Suspension{host_.first(), std::ssize(pages_)};
+  return std::nullopt;
+}
+
+absl::Status FullTable::CheckRoomToSuspend() {
+  if (resident()) PublishAlone(/*is_last_chance=*/false);
+  const std::optional<Suspension> plan = PlanSuspension();
+  if (!plan) return absl::OkStatus();
+  const Holds present(group_.host(), request_.keys().first(plan->entries));
+  return group_.CheckRoomToSuspend(plan->entries - present.size() + std::ssize(pages_) -
+                                   plan->park_from);
+}
+
+void FullTable::CancelSuspension() {
+  if (!resident()) return;
+  parked_ = OwnedPages();
+  parked_write_ = nullptr;
+  Settle();
+}
+
+void FullTable::Suspend() {
   DropPages(0);
   last_use_ = nullptr;
   has_run_ = false;
   Settle();
-  return absl::OkStatus();
 }
 
-absl::Status PageTable::BackUpForSuspension(int64_t entries, int64_t park_from) {
+absl::Status FullTable::BackUpToSuspend() {
+  const std::optional<Suspension> plan = PlanSuspension();
+  if (!plan) return absl::OkStatus();
+  const auto [entries, park_from] = *plan;
   const auto keys = request_.keys().first(entries);
   const auto to_park = pages().subspan(park_from);
   const Holds present(group_.host(), keys);
-  const int64_t needed = entries - present.size() + std::ssize(to_park);
-  SpareChains& spares = group_.host_tier().spares();
-  if (const int64_t room = spares.Probe(needed); room < needed) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("suspending needs ", needed, " host pages, but ", room, " can be had"));
-  }
-  spares.GiveWay(needed, SpareChains::Kind::kCopy);
+  group_.host_tier().spares().GiveWay(entries - present.size() + std::ssize(to_park),
+                                      SpareChains::Kind::kCopy);
 
   BackupBatch backup(group_);
   const KeyRun run = KeyRun::Of(keys, 0, entries, request_.generation());

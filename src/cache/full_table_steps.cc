@@ -2,20 +2,20 @@
 
 #include <algorithm>
 
-#include "cache/page_table.h"
+#include "cache/full_table.h"
 
 namespace kvtier::internal {
 
-bool PageTable::MayShareLastPage() const {
+bool FullTable::MayShareLastPage() const {
   return request_.ends_within_a_page() &&
          (device_.end() > request_.full_pages() || !group_.shared_pages().empty());
 }
 
-absl::Span<const PageKey> PageTable::keys_on_host() const {
+absl::Span<const PageKey> FullTable::keys_on_host() const {
   return request_.keys().first(std::min(host_.end(), request_.full_pages()));
 }
 
-void PageTable::PlanStep(int64_t tokens, StepPages& step) {
+void FullTable::PlanStep(int64_t tokens, StepPages& step) {
   const int64_t room = request_.used_pages() * request_.page_size() - request_.computed();
   plan_ = {.device_end = device_.end(),
            .fresh_pages = tokens <= room ? 0 : request_.PagesFor(tokens - room)};
@@ -28,7 +28,7 @@ void PageTable::PlanStep(int64_t tokens, StepPages& step) {
   step.AskFresh(plan_.fresh_pages);
 }
 
-void PageTable::PlanLoad(StepPages& step) {
+void FullTable::PlanLoad(StepPages& step) {
   const auto keys = keys_on_host();
   AttachDevice(keys);
   const auto entries = host_.From(device_.end());
@@ -38,21 +38,14 @@ void PageTable::PlanLoad(StepPages& step) {
   step.AskLoad(parked_.ids(), parked_write_);
 }
 
-// Of the owners of a shared page, the last to write needs no copy.
-void PageTable::PlanWriteToLastPage(StepPages& step) {
+void FullTable::PlanWriteToLastPage(StepPages& step) {
   const PageId page = pages_.back();
-  if (IsPrivate(request_.full_pages())) {
-    const SharedPages& shared = group_.shared_pages();
-    if (const int owners = shared.owners(page); owners == 1 || step.CountWriter(page) == owners) {
-      for (const FencePtr& use : shared.former_uses(page)) step.Await(use);
-      return;
-    }
-  }
+  if (IsPrivate(request_.full_pages()) && !step.MustCopyToWrite(page)) return;
   plan_.copies_last_page = true;
   step.AskCopy(page, /*is_found=*/!has_run_);
 }
 
-void PageTable::TakeStep(int64_t tokens, StepPages& step) {
+void FullTable::TakeStep(int64_t tokens, StepPages& step) {
   if (!resident()) {
     TakeLoad(step);
   } else if (plan_.copies_last_page) {
@@ -67,7 +60,7 @@ void PageTable::TakeStep(int64_t tokens, StepPages& step) {
   for (const PageId page : step.TakeFresh(plan_.fresh_pages)) pages_.push_back(page);
 }
 
-void PageTable::TakeLoad(StepPages& step) {
+void FullTable::TakeLoad(StepPages& step) {
   const auto keys = keys_on_host();
   // Earlier rows may have brought some.
   AttachDevice(keys);
@@ -85,9 +78,16 @@ void PageTable::TakeLoad(StepPages& step) {
   Settle();
 }
 
-void PageTable::EndStep(const FencePtr& end) {
+void FullTable::CommitStep(int64_t /*tokens*/, const FencePtr& end, BackupBatch& backup) {
   last_use_ = end;
   has_run_ = true;
+  Publish(backup, /*is_last_chance=*/false);
+}
+
+void FullTable::AbandonStep(const FencePtr& end) {
+  last_use_ = end;
+  has_run_ = true;
+  DropPages(request_.used_pages());
 }
 
 }  // namespace kvtier::internal

@@ -1,4 +1,4 @@
-#include "cache/page_table.h"
+#include "cache/full_table.h"
 
 #include <algorithm>
 #include <cassert>
@@ -7,7 +7,7 @@
 
 namespace kvtier::internal {
 
-PageTable::PageTable(GroupTiers& group, const Request& request)
+FullTable::FullTable(GroupTiers& group, const Request& request)
     : group_(group),
       request_(request),
       number_(group.host_tier().spares().NewNumber()),
@@ -16,8 +16,8 @@ PageTable::PageTable(GroupTiers& group, const Request& request)
       offer_(group.host_tier().spares(), host_, {SpareChains::Kind::kCopy, number_}),
       watch_(group.watches(), number_, [this] { AdoptEntries(); }) {}
 
-PageTable::PageTable(const PageTable& parent, const Request& request)
-    : PageTable(parent.group_, request) {
+FullTable::FullTable(const FullTable& parent, const Request& request)
+    : FullTable(parent.group_, request) {
   assert(parent.begun_ && parent.parked_.size() == 0);
   pages_ = parent.pages_;
   device_ = parent.device_.Share();
@@ -35,13 +35,13 @@ PageTable::PageTable(const PageTable& parent, const Request& request)
   Settle();
 }
 
-PageTable::~PageTable() { DropPages(0); }
+FullTable::~FullTable() { DropPages(0); }
 
-bool PageTable::IsPrivate(int64_t page) const {
+bool FullTable::IsPrivate(int64_t page) const {
   return page >= device_.end() || group_.device()[device_[page]].page() != pages_[page];
 }
 
-void PageTable::Settle() {
+void FullTable::Settle() {
   assert(begun_ && device_.first() == 0 && device_.end() <= std::ssize(pages_));
   assert(resident() || host_.first() <= device_.end());
   assert(resident() ? parked_.size() == 0 : host_.end() + parked_.size() == request_.used_pages());
@@ -49,35 +49,43 @@ void PageTable::Settle() {
   resident() ? offer_.Renew() : offer_.Withdraw();
 }
 
-void PageTable::AttachDevice(absl::Span<const PageKey> keys) {
+void FullTable::AttachDevice(absl::Span<const PageKey> keys) {
   const EntryId held = device_.last();
   device_.Attach(keys);
   if (device_.last() != held) group_.watches().Wake(held);
 }
 
-void PageTable::CutDevice(int64_t end) { group_.watches().Wake(device_.Cut(end)); }
+void FullTable::CutDevice(int64_t end) { group_.watches().Wake(device_.Cut(end)); }
 
-void PageTable::Match(int64_t max_pages) {
+int64_t FullTable::Match(int64_t max_pages) {
   assert(!begun_);
   const auto wanted = request_.keys().first(max_pages);
   AttachDevice(wanted);
   host_ = Chain::Find(group_.host(), request_.generation(), wanted, device_.end());
+  return std::max(device_.end(), host_.end());
 }
 
-void PageTable::CutMatch(int64_t max_pages) {
+int64_t FullTable::CutMatch(int64_t pages) {
   assert(!begun_);
-  CutDevice(max_pages);
-  host_.Cut(max_pages);
+  CutDevice(pages);
+  host_.Cut(pages);
+  return device_.end();
 }
 
-void PageTable::Begin() {
+void FullTable::Begin() {
   pages_ = group_.device().PagesOf(device_.entries());
   reused_pages_ = request_.full_pages();
   begun_ = true;
   Settle();
 }
 
-void PageTable::End(bool is_last_fork) {
+std::unique_ptr<PageTable> FullTable::Fork(const Request& request) {
+  // Publishing now ensures that no page becomes an entry while it has several owners.
+  PublishAlone(/*is_last_chance=*/false);
+  return std::unique_ptr<PageTable>(new FullTable(*this, request));
+}
+
+void FullTable::End(bool is_last_fork) {
   PublishAlone(/*is_last_chance=*/true);
   if (stale()) return;
   if (is_last_fork) {
@@ -94,7 +102,7 @@ void PageTable::End(bool is_last_fork) {
       request_.keys().subspan(0, std::max(host_.end(), offered_pages_)));
 }
 
-void PageTable::MakeEntries(int64_t end) {
+void FullTable::MakeEntries(int64_t end) {
   PageTier& tier = group_.device();
   const auto keys = request_.keys();
   const EntryId held = device_.last();
@@ -114,7 +122,7 @@ void PageTable::MakeEntries(int64_t end) {
   group_.watches().Wake(held);
 }
 
-void PageTable::Trim() {
+void FullTable::Trim() {
   const int64_t keep = request_.used_pages();
   const int64_t full = request_.full_pages();
   DropPages(keep);
@@ -130,7 +138,7 @@ void PageTable::Trim() {
   Settle();
 }
 
-void PageTable::DropPages(int64_t keep) {
+void FullTable::DropPages(int64_t keep) {
   if (keep >= std::ssize(pages_) && keep >= device_.end()) return;
   absl::InlinedVector<PageId, 4> freed;
   for (int64_t i = keep; i < std::ssize(pages_); ++i) {
@@ -147,7 +155,7 @@ void PageTable::DropPages(int64_t keep) {
   AdoptEntries();
 }
 
-void PageTable::AdoptEntries() {
+void FullTable::AdoptEntries() {
   if (!first_duplicate_) return;
   PageTier& tier = group_.device();
   std::optional<EntryId> blocker;

@@ -1,0 +1,173 @@
+// Which of a tail table's pages are cached, and which go to the host.
+
+#include <algorithm>
+#include <utility>
+
+#include "cache/tail_table.h"
+#include "core/status.h"
+
+namespace kvtier::internal {
+
+void TailTable::MakeEntries(int64_t begin, int64_t end) {
+  PageTier& tier = group_.device();
+  SharedPages& shared = group_.shared_pages();
+  for (int64_t i = begin; i < end && IsKeyed(i); ++i) {
+    if (entries_[i].device != kNoEntry || shared.owners(pages_[i]) > 1) continue;
+    const EntryId other = tier.FindPublished(KeyOf(i));
+    // Computed twice. This copy cannot move, so it takes the other's place unless that is in use.
+    if (other != kNoEntry && tier[other].held()) continue;
+    shared.Forget(pages_[i]);
+    if (other == kNoEntry) {
+      InsertOnDevice(i, last_use_);
+    } else {
+      tier.ReplacePage(other, pages_[i], last_use_);
+      AttachDevice(i);
+    }
+  }
+}
+
+void TailTable::KeepWindows(BackupBatch& backup) {
+  if (stale()) return;
+  for (const ResumePoint& point : request_.resume_points()) {
+    if (point.pages <= kept_pages_ || point.pages > keyed_pages()) continue;
+    kept_pages_ = point.pages;
+    const int64_t first = group_.FirstPageOfHit(point.pages);
+    if (first < first_) continue;
+    MakeEntries(first - first_, point.pages - first_);
+    Offer(point, backup);
+  }
+}
+
+void TailTable::KeepSnapshot(int64_t tokens, BackupBatch& backup) {
+  const int64_t pages = tokens / request_.page_size();
+  if (tokens % request_.page_size() != 0 || pages <= kept_pages_ || !IsKeyed(0)) return;
+  kept_pages_ = pages;
+  EndInterimSnapshot(/*discard=*/true);
+  const bool is_new = group_.device().FindPublished(KeyOf(0)) == kNoEntry;
+  MakeEntries(0, 1);
+  const auto points = request_.resume_points();
+  if (const auto* point = std::ranges::find(points, pages, &ResumePoint::pages);
+      point != points.end()) {
+    group_.interim_snapshots().erase(KeyOf(0));
+    Offer(*point, backup);
+  } else if (is_new) {
+    group_.interim_snapshots().insert(interim_.emplace(KeyOf(0)));
+  }
+}
+
+void TailTable::EndInterimSnapshot(bool discard) {
+  if (!interim_) return;
+  if (group_.interim_snapshots().erase(*interim_) > 0 && discard) {
+    group_.device().Discard(*interim_);
+  }
+  interim_.reset();
+}
+
+void TailTable::Offer(ResumePoint point, BackupBatch& backup) {
+  const BackupPolicy policy = group_.backup_policy();
+  if (policy == BackupPolicy::kWriteBack) return;
+  if (policy == BackupPolicy::kSelective && !point.is_shared) return;
+  const int64_t first = group_.FirstPageOfHit(point.pages);
+  const KeyRun run = KeyRun::Of(request_.keys(), first, point.pages, request_.generation());
+  Chain sources(group_.device(), request_.generation(), first);
+  sources.Attach(request_.keys().first(point.pages));
+  if (sources.empty() || sources.end() < point.pages) return;
+  const auto has_gone_before = [&](EntryId id) {
+    return group_.device()[id].has(EntryTable::Flag::kBackedUp) &&
+           !group_.host_tier().writer().IsMissed(group_.device()[id].key());
+  };
+  if (group_.backs_up_once() && std::ranges::all_of(sources.entries(), has_gone_before)) return;
+
+  // A part of a window would only push out whole ones.
+  const Holds present(group_.host(), run.keys);
+  const int64_t absent = std::ssize(run.keys) - present.size();
+  if (group_.host_tier().spares().Probe(absent) < absent) return group_.CountDroppedBackups(absent);
+  backup.Add(run, sources.entries(), BackupBatch::Displace::kCopy);
+  backup.Keep(std::move(sources));
+}
+
+void TailTable::End(bool is_last_fork) {
+  if (stale()) return;
+  const auto keys = request_.keys().first(keyed_pages());
+  int64_t last = std::ssize(keys);
+  if (group_.link().status().ok()) {
+    BackupBatch backup(group_);
+    if (has_run_ && is_state()) KeepSnapshot(request_.computed(), backup);
+    if (is_state()) last = kept_pages_;
+    if (const int64_t first = group_.FirstPageOfHit(last);
+        has_run_ && !is_state() && first >= first_) {
+      MakeEntries(first - first_, last - first_);
+    }
+    if (last > 0 && last <= std::ssize(keys)) {
+      group_.interim_snapshots().erase(keys[last - 1]);
+      Offer({last}, backup);
+    }
+    backup.StartOrDrop();
+  }
+  if (is_last_fork) {
+    const GroupKeys own = {
+        {keys.begin(), keys.end()}, request_.page_size(), group_.spec().hit_pages()};
+    for (PageTier* tier : {&group_.device(), &group_.host()}) {
+      const Holds present(*tier, own.keys);
+      tier->UseGroups({&own, 1});
+    }
+  }
+  if (!group_.host_tier().writer().enabled()) return;
+  // The stores hear of the resume points that the host has.
+  group_.host_tier().writer().Refresh(group_.host().KeysOf(Holds(group_.host(), keys).entries()));
+}
+
+std::vector<PageId> TailTable::PagesToPark(Holds& present) const {
+  std::vector<PageId> pages;
+  for (int64_t i = 0; i < size(); ++i) {
+    if (pages_[i] == kNoPage) continue;
+    const EntryId copy = IsKeyed(i) ? group_.host().FindPublished(KeyOf(i)) : kNoEntry;
+    copy != kNoEntry ? present.Add(copy) : pages.push_back(pages_[i]);
+  }
+  return pages;
+}
+
+absl::Status TailTable::CheckRoomToSuspend() {
+  Holds present(group_.host());
+  return group_.CheckRoomToSuspend(std::ssize(PagesToPark(present)));
+}
+
+absl::Status TailTable::BackUpToSuspend() {
+  Holds present(group_.host());
+  const std::vector<PageId> to_park = PagesToPark(present);
+  if (!to_park.empty()) {
+    group_.host_tier().spares().GiveWay(std::ssize(to_park), SpareChains::Kind::kCopy);
+    FenceSet writes;
+    writes.Add(last_use_);
+    for (const Entries& entries : entries_) {
+      if (entries.device != kNoEntry) group_.device().CollectWrites({entries.device}, writes);
+    }
+    BackupBatch backup(group_);
+    KVTIER_ASSIGN_OR_RETURN(OwnedPages parked, backup.Park(to_park, writes));
+    KVTIER_ASSIGN_OR_RETURN(parked_write_, backup.Start());
+    parked_ = std::move(parked);
+    // A fork may be left as the only owner of a page that is still being backed up.
+    for (const PageId page : to_park) group_.shared_pages().AddFormerUse(page, parked_write_);
+  }
+  for (int64_t i = 0; i < size(); ++i) {
+    if (pages_[i] != kNoPage && IsKeyed(i)) entries_[i].host = HoldKey(group_.host(), KeyOf(i));
+  }
+  return absl::OkStatus();
+}
+
+void TailTable::CancelSuspension() {
+  for (int64_t i = 0; i < size(); ++i) {
+    if (pages_[i] == kNoPage) continue;
+    DropHost(i, i + 1);
+    parked_ = OwnedPages();
+    parked_write_ = nullptr;
+  }
+}
+
+void TailTable::Suspend() {
+  DropDevice(0, size(), last_use_);
+  last_use_ = nullptr;
+  has_run_ = false;
+}
+
+}  // namespace kvtier::internal
