@@ -121,12 +121,11 @@ CacheState::~CacheState() {
 void CacheState::DiscardTails(GroupTiers& full, const PageTier& tier,
                               absl::Span<const EntryId> removed) {
   const std::vector<PageKey> keys = tier.KeysOf(removed);
+  const std::vector<uint64_t> digests = EntryTable::DigestsOf(keys);
   for (GroupTiers* tail : tails_) {
     for (PageTier* own : {&tail->device(), &tail->host()}) {
-      if (own->table().evictable() == 0) continue;
-      const std::vector<EntryId> found = own->table().FindAll(keys);
-      for (size_t i = 0; i < keys.size(); ++i) {
-        if (found[i] != kNoEntry && !full.InMemory(keys[i])) own->Discard(keys[i]);
+      for (const int32_t i : own->table().FindFew(keys, digests).places) {
+        if (!full.InMemory(keys[i])) own->Discard(keys[i]);
       }
     }
   }

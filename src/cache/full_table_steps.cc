@@ -16,9 +16,7 @@ absl::Span<const PageKey> FullTable::keys_on_host() const {
 }
 
 void FullTable::PlanStep(int64_t tokens, StepPages& step) {
-  const int64_t room = request_.used_pages() * request_.page_size() - request_.computed();
-  plan_ = {.device_end = device_.end(),
-           .fresh_pages = tokens <= room ? 0 : request_.PagesFor(tokens - room)};
+  plan_ = {.device_end = device_.end(), .fresh_pages = request_.FreshPagesFor(tokens)};
   if (!resident()) {
     PlanLoad(step);
   } else if (tokens > 0 && MayShareLastPage()) {

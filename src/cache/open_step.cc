@@ -97,7 +97,7 @@ absl::Status OpenStep::Open() {
     row.request->TakeStep(row.tokens, absl::MakeSpan(pages));
     const Request& request = row.request->request();
     row.start = request.computed();
-    const int64_t width = request.PagesFor(row.length());
+    const int64_t width = request.used_pages() + request.FreshPagesFor(row.tokens);
     sizes_.tokens += row.tokens;
     sizes_.max_pages = std::max(sizes_.max_pages, width);
     sizes_.total_pages += width;

@@ -46,6 +46,11 @@ class Request {
   int64_t full_pages() const { return full_pages_; }
   int64_t used_pages() const { return used_pages_; }
   bool ends_within_a_page() const { return used_pages_ > full_pages_; }
+  // The pages that `tokens` more would add. Most decode steps add none, and divide nothing.
+  int64_t FreshPagesFor(int64_t tokens) const {
+    const int64_t room = used_pages_ * page_size_ - computed_;
+    return tokens <= room ? 0 : PagesFor(tokens - room);
+  }
   // The pages that can be hits and leave a token to compute.
   int64_t matchable_pages() const { return (known_tokens() - 1) / page_size_; }
 

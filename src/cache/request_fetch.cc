@@ -57,6 +57,10 @@ void RequestFetch::Update() {
     if (evidence == std::exchange(evidence_, evidence)) break;
     if (const int64_t goal = LongestHit(); goal != std::exchange(goal_, goal)) BeginRound();
   }
+  const auto is_whole = [](const Part& part) { return part.fetch->next_keys().empty(); };
+  if (goal_ == std::ssize(keys_) && std::ranges::all_of(round_, is_whole)) {
+    for (const Part& survey : surveys_) survey.fetcher().Stop(*survey.fetch);
+  }
   if (std::ranges::none_of(surveys_, IsRunning) && std::ranges::none_of(round_, IsRunning)) {
     ticket_.reset();
   } else if (!ticket_) {

@@ -88,6 +88,8 @@ class TailTable final : public PageTable {
   // `tokens`.
   void KeepWindows(BackupBatch& backup);
   void KeepSnapshot(int64_t tokens, BackupBatch& backup);
+  // Caches its last page boundary, or its last snapshot, since the request is ending.
+  void KeepEnd();
   // Backs up the device entries that a hit at `point` needs, if the policy wants them.
   void Offer(ResumePoint point, BackupBatch& backup);
   // Its interim snapshot is one no longer, and with `discard` leaves the device.

@@ -88,33 +88,31 @@ void TailTable::Offer(ResumePoint point, BackupBatch& backup) {
 
 void TailTable::End(bool is_last_fork) {
   if (stale()) return;
+  if (has_run_ && group_.link().status().ok()) KeepEnd();
   const auto keys = request_.keys().first(keyed_pages());
-  int64_t last = std::ssize(keys);
-  if (group_.link().status().ok()) {
-    BackupBatch backup(group_);
-    if (has_run_ && is_state()) KeepSnapshot(request_.computed(), backup);
-    if (is_state()) last = kept_pages_;
-    if (const int64_t first = group_.FirstPageOfHit(last);
-        has_run_ && !is_state() && first >= first_) {
-      MakeEntries(first - first_, last - first_);
-    }
-    if (last > 0 && last <= std::ssize(keys)) {
-      group_.interim_snapshots().erase(keys[last - 1]);
-      Offer({last}, backup);
-    }
-    backup.StartOrDrop();
-  }
+  const std::vector<uint64_t> digests = EntryTable::DigestsOf(keys);
+  PageTier& device = group_.device();
+  PageTier& host = group_.host();
+  const EntryTable::Found on_host = host.table().FindFew(keys, digests);
   if (is_last_fork) {
-    const GroupKeys own = {
-        {keys.begin(), keys.end()}, request_.page_size(), group_.spec().hit_pages()};
-    for (PageTier* tier : {&group_.device(), &group_.host()}) {
-      const Holds present(*tier, own.keys);
-      tier->UseGroups({&own, 1});
-    }
+    const int64_t window = group_.spec().hit_pages();
+    device.UseWindows(digests, device.table().FindFew(keys, digests), window);
+    host.UseWindows(digests, on_host, window);
   }
-  if (!group_.host_tier().writer().enabled()) return;
-  // The stores hear of the resume points that the host has.
-  group_.host_tier().writer().Refresh(group_.host().KeysOf(Holds(group_.host(), keys).entries()));
+  group_.host_tier().writer().Refresh(host.KeysOf(on_host.entries));
+}
+
+void TailTable::KeepEnd() {
+  BackupBatch backup(group_);
+  if (is_state()) {
+    KeepSnapshot(request_.computed(), backup);
+    EndInterimSnapshot(/*discard=*/false);
+    Offer({kept_pages_}, backup);
+  } else if (const int64_t first = group_.FirstPageOfHit(keyed_pages()); first >= first_) {
+    MakeEntries(first - first_, keyed_pages() - first_);
+    Offer({keyed_pages()}, backup);
+  }
+  backup.StartOrDrop();
 }
 
 std::vector<PageId> TailTable::PagesToPark(Holds& present) const {

@@ -19,7 +19,7 @@ void TailTable::PlanStep(int64_t tokens, StepPages& step) {
   if (is_state()) {
     fresh_pages_ = tokens > 0 ? 1 : 0;
   } else {
-    fresh_pages_ = request_.PagesFor(request_.computed() + tokens) - request_.used_pages();
+    fresh_pages_ = request_.FreshPagesFor(tokens);
     if (tokens > 0 && request_.ends_within_a_page() && pages_.back() != kNoPage) {
       copies_last_page_ = entries_.back().device != kNoEntry || step.MustCopyToWrite(pages_.back());
     }

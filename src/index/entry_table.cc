@@ -148,6 +148,25 @@ std::vector<EntryId> EntryTable::FindChained(absl::Span<const PageKey> keys) con
   return ids;
 }
 
+std::vector<uint64_t> EntryTable::DigestsOf(absl::Span<const PageKey> keys) {
+  std::vector<uint64_t> digests(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) digests[i] = Digest(keys[i]);
+  return digests;
+}
+
+EntryTable::Found EntryTable::FindFew(absl::Span<const PageKey> keys,
+                                      absl::Span<const uint64_t> digests) const {
+  Found found;
+  for (size_t i = 0; i < keys.size() && std::ssize(found.entries) < size_; ++i) {
+    if (i + kLookAhead < keys.size()) __builtin_prefetch(&buckets_[Home(digests[i + kLookAhead])]);
+    const EntryId id = Find(keys[i], digests[i]);
+    if (id == kNoEntry) continue;
+    found.entries.push_back(id);
+    found.places.push_back(static_cast<int32_t>(i));
+  }
+  return found;
+}
+
 void EntryTable::MarkOrphan(EntryId id) {
   assert(entries_[id].parent_ == kNoEntry && !entries_[id].orphan_);
   entries_[id].orphan_ = true;
@@ -258,8 +277,7 @@ void EntryTable::Use(absl::Span<const EntryId> chain) {
 void EntryTable::UseGroups(absl::Span<const GroupKeys> groups) {
   if (groups.empty() || groups.front().keys.empty()) return;
   const GroupKeys& first = groups.front();
-  std::vector<uint64_t> digests(first.keys.size());
-  std::ranges::transform(first.keys, digests.begin(), Digest);
+  const std::vector<uint64_t> digests = DigestsOf(first.keys);
   std::vector<GroupUse> uses;
   for (const GroupKeys& group : groups) {
     GroupUse& use = uses.emplace_back();
@@ -268,14 +286,29 @@ void EntryTable::UseGroups(absl::Span<const GroupKeys> groups) {
     for (const EntryId id : FindAll(group.keys)) {
       end += group.page_size;
       if (id == kNoEntry) continue;
-      assert(entries_[id].held());
       use.entries.push_back(id);
       use.places.push_back(std::min((end - 1) / first.page_size, std::ssize(digests) - 1));
-      if (entries_[id].used_) use.hits = std::ssize(use.entries);
-      entries_[id].used_ = true;
     }
+    MarkUsed(use);
   }
   evictor_->OnGroupsUse(digests, uses);
+}
+
+void EntryTable::UseWindows(absl::Span<const uint64_t> digests, const Found& found,
+                            int64_t window) {
+  if (digests.empty()) return;
+  GroupUse use = {.entries = found.entries, .places = found.places, .window = window};
+  MarkUsed(use);
+  evictor_->OnGroupsUse(digests, {&use, 1});
+}
+
+void EntryTable::MarkUsed(GroupUse& use) {
+  for (int64_t i = 0; i < std::ssize(use.entries); ++i) {
+    Entry& entry = entries_[use.entries[i]];
+    assert(entry.held());
+    if (entry.used_) use.hits = i + 1;
+    entry.used_ = true;
+  }
 }
 
 int64_t EntryTable::Shortfall(int64_t pages, int64_t free_pages, bool keep_runs) const {

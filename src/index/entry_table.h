@@ -103,6 +103,15 @@ class EntryTable {
   // orphans, none can be present after one that is absent.
   std::vector<EntryId> FindChained(absl::Span<const PageKey> keys) const;
 
+  // For long lists of keys, of which several tables have a few each: the digests serve them all.
+  struct Found {
+    std::vector<EntryId> entries;
+    // Of each among the keys.
+    std::vector<int32_t> places;
+  };
+  static std::vector<uint64_t> DigestsOf(absl::Span<const PageKey> keys);
+  Found FindFew(absl::Span<const PageKey> keys, absl::Span<const uint64_t> digests) const;
+
   // Adds `keys`, each the child of the one before, under `parent`, and appends their entries to
   // `added`. They are absent, and the table has room. They start published, and the last with one
   // hold.
@@ -133,6 +142,8 @@ class EntryTable {
   void Use(absl::Span<const EntryId> chain);
   // The same for those of `groups`' keys that it has.
   void UseGroups(absl::Span<const GroupKeys> groups);
+  // The same for one group with that `window`.
+  void UseWindows(absl::Span<const uint64_t> digests, const Found& found, int64_t window);
 
   // How many entries to evict before taking `pages` from a tier with `free_pages`. With `keep_runs`
   // a full tier of small pages also keeps a few pages free. Each allocation cuts a run, and the cut
@@ -176,6 +187,7 @@ class EntryTable {
   bool IsExpired(const Entry& entry) const { return entry.holds_ == 0 && IsOld(entry); }
   template <typename Wanted>
   std::vector<EntryId> List(Wanted wanted) const;
+  void MarkUsed(GroupUse& use);
   void OnFirstHold(EntryId id);
   EntryId OnLastUnhold(EntryId id);
   EntryId RootOf(EntryId id);

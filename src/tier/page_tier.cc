@@ -128,6 +128,13 @@ void PageTier::Evict(int64_t count, OnEvicted on_evicted) {
   Remove(victims);
 }
 
+void PageTier::UseWindows(absl::Span<const uint64_t> digests, const EntryTable::Found& found,
+                          int64_t window) {
+  for (const EntryId id : found.entries) Hold(id);
+  table_.UseWindows(digests, found, window);
+  for (const EntryId id : found.entries) LetGo(id);
+}
+
 void PageTier::Discard(const PageKey& key) {
   const EntryId id = table_.Find(key);
   if (id == kNoEntry || table_[id].held()) return;

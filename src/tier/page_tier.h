@@ -98,6 +98,9 @@ class PageTier {
   // Reports one request's entries, which are held, to the policy.
   void Use(absl::Span<const EntryId> entries) { table_.Use(entries); }
   void UseGroups(absl::Span<const GroupKeys> groups) { table_.UseGroups(groups); }
+  // The same for entries that stand alone, which need not be held.
+  void UseWindows(absl::Span<const uint64_t> digests, const EntryTable::Found& found,
+                  int64_t window);
   void MarkBackedUp(absl::Span<const EntryId> entries) {
     for (const EntryId id : entries) table_.SetFlag(id, EntryTable::Flag::kBackedUp);
   }

@@ -2,7 +2,9 @@
 #include <set>
 
 #include "cache/storage_fixture.h"
+#include "kvtier/stores.h"
 #include "support/faulty_device.h"
+#include "support/hold.h"
 
 namespace kvtier::test {
 namespace {
@@ -270,6 +272,75 @@ TEST_P(CacheGroups, AHitFallsBackToAWholeWindowWhenTheStoreHasLostAPage) {
     return key == lost ? absl::NotFoundError("damaged") : absl::OkStatus();
   };
   EXPECT_EQ(fetch(), (Hit{.storage_tokens = 160}));
+}
+
+TEST_P(CacheGroups, AStoreThatHangsHoldsUpNoFetchAndItsLateAnswerLengthensTheHit) {
+  CacheSpec spec = Spec({kFullGroup, kWindow64, kState});
+  NewEngine(spec).Serve(Text(1, 161), stream());
+  const auto slow = std::make_shared<ScriptedStore>();
+  spec.storage.store = slow;
+  NewEngine(spec).Serve(Text(1, 321), stream());
+  slow->before_contains = [&] { turnstile_("").IgnoreError(); };
+  spec.storage.store = Must(StackStores({slow, store_}));
+  StandIn engine = NewEngine(spec);
+
+  const Prefetch longer = Must(engine.cache().StartPrefetch(Text(1, 330)));
+  const Prefetch whole = Must(engine.cache().StartPrefetch(Text(1, 170)));
+  EXPECT_OK(whole.Await(absl::Seconds(8)));
+  EXPECT_EQ(Must(whole.Take(absl::ZeroDuration())).cached_tokens(), 160);
+  EXPECT_FALSE(longer.done());
+  turnstile_.Open();
+  EXPECT_EQ(Must(longer.Take(kForEver)).cached_tokens(), 320);
+}
+
+TEST_P(CacheGroups, AFetchKeepsToItsQuotaAndToTheHitThatTheHostHasRoomFor) {
+  CacheSpec spec = Spec({kFullGroup, kWindow64, kState});
+  for (const int tokens : {161, 321}) {
+    NewEngine(spec).Serve(Text(1, tokens), stream());
+  }
+  spec.storage.max_prefetch_pages = 2;
+  const StandIn thrifty = NewEngine(spec);
+  const Prefetch prefetch = Must(thrifty.cache().StartPrefetch(Text(1, 330)));
+  ASSERT_OK(thrifty.cache().Drain());
+  EXPECT_TRUE(prefetch.done());
+  EXPECT_EQ(thrifty.cache().stats().storage.prefetch_pages, 2 + 2 + 1);
+  EXPECT_EQ(Must(prefetch.Take(kForEver)).hit(), (Hit{.storage_tokens = 320}));
+
+  spec.groups[0].host_pages = 15;
+  StandIn small = NewEngine(spec);
+  EXPECT_EQ(FetchAndRun(small, Text(1, 330)), (Hit{.storage_tokens = 160}));
+}
+
+TEST_P(CacheGroups, AStepWaitsForTheLoadOfEachGroupThatALayerReads) {
+  for (const GroupSpec& group : {kWindow64, kState}) {
+    StandIn engine = InMemory(Spec({group}));
+    engine.Serve(Text(1, 100), stream());
+    ASSERT_OK(engine.cache().Clear(Tier::kDevice));
+    engine.Serve(Text(2, 100), stream());
+    ASSERT_TRUE(engine.ReadsWereRight());
+    Hold hold(device(), LoadGate(engine.cache()));
+    Request loading = engine.Begin(Text(1, 100));
+    const Step first = Must(engine.Prepare({{&loading, 0}}, stream()));
+    EXPECT_EQ(loading.sequence.hit(), (Hit{.host_tokens = 96}));
+    // It finds the pages on the device, while their load is still held up.
+    EXPECT_EQ(engine.Serve(Text(1, 98), stream()), (Hit{.device_tokens = 96}));
+    EXPECT_FALSE(Must(device().Record(stream())).Await(kAWhile).ok());
+    hold.Release();
+    EXPECT_TRUE(engine.ReadsWereRight());
+  }
+}
+
+TEST_P(CacheGroups, NewWeightsEndEveryGroupsHits) {
+  StandIn engine = InMemory(Spec({kWindow64, kState}));
+  Request running = engine.Start(Text(1, 100), stream());
+  ASSERT_OK(engine.cache().SetWeightsVersion("next"));
+  engine.set_weights(1);
+  Decode(engine, running, 20);
+  running = {};
+  EXPECT_EQ(engine.cache().stats().device.cached_pages, 0);
+  EXPECT_EQ(engine.Serve(Text(1, 100), stream()), Hit());
+  EXPECT_EQ(engine.Serve(Text(1, 100), stream()).tokens(), 96);
+  EXPECT_TRUE(engine.ReadsWereRight());
 }
 
 TEST_P(CacheGroups, EveryBackupPolicyBringsWindowsAndSnapshotsToTheStoreByFlush) {

@@ -19,6 +19,8 @@ class ScriptedStore : public PageStore {
   // store is idle. A read that fails leaves 0xEE in its page.
   std::function<absl::Status(std::string_view key)> before_get;
   std::function<absl::Status(std::string_view key)> before_put;
+  // Runs before each look-up.
+  std::function<void()> before_contains;
   // Past so many pages, the least recently used goes. Of one call's pages the first is the newest.
   size_t capacity = SIZE_MAX;
 
@@ -36,6 +38,7 @@ class ScriptedStore : public PageStore {
  private:
   void DoContains(absl::Span<const std::string_view> keys, absl::Time /*deadline*/,
                   absl::Span<absl::Status> results) override {
+    if (before_contains) before_contains();
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < keys.size(); ++i) {
       results[i] = pages_.contains(keys[i]) ? absl::OkStatus() : absl::NotFoundError("absent");

@@ -118,7 +118,10 @@ Machine::Machine(const Device& device, MachineSpec spec, Tally& tally)
 
 absl::Status Machine::Play(uint64_t seed, int turns) try {
   // Forks share pages, so each row of a pass may be as long as the pool.
-  const int64_t largest_pass = cache().device_pool().bytes() * User::kRequests * 2;
+  int64_t largest_pass = 0;
+  for (const GroupPools& pools : cache().pools()) {
+    largest_pass += pools.device.bytes() * User::kRequests * 2;
+  }
   User user(*world_, seed, largest_pass + 4 * kMiB);
   for (int turn = 1; turn <= turns; ++turn) {
     user.Act();

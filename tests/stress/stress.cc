@@ -74,6 +74,18 @@ class Stress {
         tally_);
   }
 
+  // Half of the caches have one full group.
+  std::vector<GroupSpec> RandomGroups() {
+    if (Below(2) == 0) return {{}};
+    std::vector<GroupSpec> groups = {{},
+                                     {GroupKind::kWindow, 1 + Below(8)},
+                                     {GroupKind::kChunked, 2 + Below(6)},
+                                     {GroupKind::kRecurrent}};
+    std::ranges::shuffle(groups, random_);
+    groups.resize(1 + Below(4));
+    return groups;
+  }
+
   CacheSpec RandomSpec() {
     return {.host_pages = 3 + Below(24),
             .page_size = Below(4) == 0 ? 1 : 3,
@@ -83,7 +95,8 @@ class Stress {
             .storage = {.max_queued_pages = Below(2) == 0 ? 0 : 1 + Below(16),
                         .max_prefetch_pages = Below(4),
                         .timeout = Below(4) == 0 ? absl::Milliseconds(2) : absl::Seconds(10),
-                        .fetch_threads = 1 + Below(4)}};
+                        .fetch_threads = 1 + Below(4)},
+            .groups = RandomGroups()};
   }
 
   absl::Status RunRound() {
