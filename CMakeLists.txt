@@ -47,6 +47,8 @@ if(KVTIER_SANITIZE)
 endif()
 
 add_subdirectory(src/core)
+add_subdirectory(src/text)
+add_subdirectory(src/model_config)
 add_subdirectory(src/runtime)
 add_subdirectory(src/host_pool)
 add_subdirectory(src/device_pool)

@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
 
 # Adds to `target` sources that run once, and so are built for a quick compile.
 function(kvtier_cold_sources target)
@@ -14,22 +13,30 @@ add_library(kvtier_tools OBJECT
   common/quantity.cc
   replay/chat_generator.cc
   replay/conversations.cc
-  replay/document.cc
   replay/engine.cc
   replay/files.cc
+  replay/group_rows.cc
+  replay/pool_sizes.cc
   replay/progress.cc
   replay/replay.cc
+  replay/sessions.cc
   replay/stand_in_model.cc
   replay/sweep.cc
+  replay/sweep_pool.cc
   replay/timeline.cc
-  replay/trace_reader.cc)
+  replay/trace_reader.cc
+  replay/trace_rows.cc)
+# A shared library does not export these.
+if(BUILD_SHARED_LIBS)
+  target_sources(kvtier_tools PRIVATE ../src/text/document.cc ../src/text/line_reader.cc)
+endif()
 if(KVTIER_HAVE_CUDA)
   target_sources(kvtier_tools PRIVATE replay/model_kernel.cu)
 endif()
 kvtier_cold_sources(kvtier_tools common/flags.cc common/output.cc common/subcommand.cc
-  replay/command.cc replay/model_config.cc replay/model_shape.cc replay/options.cc replay/plot.cc
+  replay/command.cc replay/model.cc replay/options.cc replay/plot.cc
   replay/report.cc)
-target_include_directories(kvtier_tools PUBLIC .)
+target_include_directories(kvtier_tools PUBLIC . ../src)
 target_link_libraries(kvtier_tools
   PUBLIC kvtier::kvtier absl::str_format nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE absl::flat_hash_map CLI11::CLI11)

@@ -128,19 +128,10 @@ std::string ConfigWith(const std::string& member) {
          member + "\n}";
 }
 
-TEST(ModelInput, SlidingWindowsAreAWarning) {
-  for (const char* member :
-       {R"("sliding_window": 4096)", R"("layer_types": ["sliding_attention", "full_attention"])"}) {
-    const Outcome outcome = RunReplay(kReadConfig, ConfigWith(member));
-    EXPECT_EQ(outcome.exit_status, 0);
-    EXPECT_THAT(outcome.err, ::testing::ContainsRegex("warning: .*sliding.*cannot represent"));
-  }
-}
-
 TEST(ModelInput, ErrorsNameTheLineAndTheCause) {
   const std::pair<std::string, std::string> cases[] = {
       {R"("layer_types": ["linear_attention", "full_attention"])", "linear_attention"},
-      {R"("mamba_d_state": 16, "time_step_limit": [0.0, Infinity])", "recurrent"},
+      {R"("mamba_d_state": 16, "time_step_limit": [0.0, Infinity])", "mamba_d_state"},
       {R"("cross_attention_layers": [1])", "cross-attention"},
       {R"("num_key_value_heads": 2.5)", "num_key_value_heads"},
       {R"("torch_dtype": "int3")", "int3"},

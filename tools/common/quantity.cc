@@ -1,39 +1,22 @@
 #include "common/quantity.h"
 
-#include <cmath>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/errors.h"
 #include "kvtier/units.h"
+#include "text/whole_number.h"
 
 namespace kvtier::tools {
 namespace {
 
-// Doubles hold every whole number below this.
-constexpr double kExactLimit = 9007199254740992.0;
 constexpr int64_t kMaxBytes = 1'000'000'000'000'000'000;
 
 }  // namespace
 
-std::optional<int64_t> ParseWhole(absl::string_view text) {
-  text = absl::StripAsciiWhitespace(text);
-  if (int64_t whole = 0; absl::SimpleAtoi(text, &whole)) return whole;
-  if (text.find_first_not_of("0123456789+-.eE") != absl::string_view::npos) return std::nullopt;
-  if (text.size() <= 7 && absl::EndsWith(text, ".000") && text.front() != '0') return std::nullopt;
-  double value = 0;
-  if (!absl::SimpleAtod(text, &value) || std::abs(value) >= kExactLimit ||
-      value != std::floor(value)) {
-    return std::nullopt;
-  }
-  return static_cast<int64_t>(value);
-}
-
 absl::StatusOr<int64_t> ParseCount(absl::string_view text, int64_t low, int64_t high) {
-  const std::optional<int64_t> count = ParseWhole(text);
+  const std::optional<int64_t> count = internal::ParseWhole(text);
   if (count && *count >= low && *count <= high) return *count;
   return BadInput(Excerpt(text), " is not a whole number from ", low, " to ", high);
 }
@@ -59,7 +42,7 @@ absl::StatusOr<int64_t> PoolSize::InPages(int64_t page_bytes) const {
 absl::StatusOr<PoolSize> ParsePoolSize(absl::string_view text) {
   text = absl::StripAsciiWhitespace(text);
   if (text.empty() || absl::ascii_isdigit(text.back())) {
-    const std::optional<int64_t> pages = ParseWhole(text);
+    const std::optional<int64_t> pages = internal::ParseWhole(text);
     if (!pages || *pages < 1) {
       return BadInput(Excerpt(text), " is neither a number of pages nor a size with a unit");
     }

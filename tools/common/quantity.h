@@ -10,9 +10,6 @@
 // Numbers and sizes as people type and read them.
 namespace kvtier::tools {
 
-// A whole number written as 12, 12.0 or 1.2e1. Refuses a spelling that may have lost digits, and
-// "1.000", which is a thousand in much of the world.
-std::optional<int64_t> ParseWhole(absl::string_view text);
 // The same from `low` to `high`, or an error that says so.
 absl::StatusOr<int64_t> ParseCount(absl::string_view text, int64_t low, int64_t high);
 

@@ -44,6 +44,7 @@ class ChatGenerator : public Workload {
     return request;
   }
 
+  absl::StatusOr<int64_t> TypicalTokens() override { return (max_tokens_ + 1) / 2; }
   double fraction_done() const override { return static_cast<double>(requests_) / limit_; }
   std::string name() const override { return "generated chats"; }
 

@@ -11,16 +11,21 @@
 namespace kvtier::tools::replay {
 namespace {
 
+void Warn(const WorkloadNotes& notes) {
+  for (const std::string& warning : notes.warnings) Complain("warning: " + warning);
+}
+
 absl::StatusOr<ExitStatus> RunSweep(const Setup& setup) {
   // Opened first, so that a bad path is refused before the work.
   std::unique_ptr<OutputFile> plot;
   if (!setup.options.plot.empty()) {
     ASSIGN_OR_RETURN(plot, OutputFile::Create(setup.options.plot));
   }
-  ASSIGN_OR_RETURN(const SweepResult result, Sweep(setup.options, setup.geometry));
+  ASSIGN_OR_RETURN(const SweepResult result, Sweep(setup.options, setup.model));
+  Warn(result.notes);
   RETURN_IF_ERROR(Print(Report(setup, result)));
   if (plot) {
-    plot->Append(PlotSweep(result, setup.geometry.page_bytes(),
+    plot->Append(PlotSweep(result, setup.model.page_bytes(),
                            absl::StrCat(result.workload, "; ", DescribeModel(setup))));
     RETURN_IF_ERROR(plot->Commit());
   }
@@ -28,18 +33,20 @@ absl::StatusOr<ExitStatus> RunSweep(const Setup& setup) {
 }
 
 absl::StatusOr<ExitStatus> RunReplay(const Setup& setup) {
-  ASSIGN_OR_RETURN(const ReplayResult result, Replay(setup.options, setup.geometry));
+  ASSIGN_OR_RETURN(const ReplayResult result, Replay(setup.options, setup.model));
+  Warn(result.notes);
   RETURN_IF_ERROR(Print(Report(setup, result)));
-  if (result.checks.mismatched_pages > 0) {
-    Complain(
-        absl::StrCat("wrong bytes in ", result.checks.mismatched_pages, " of the reused pages"));
+  if (result.mismatched_pages() > 0) {
+    Complain(absl::StrCat("wrong bytes in ", result.mismatched_pages(), " of the reused pages"));
     return kCheckFailed;
   }
-  const int64_t hit_pages = result.hit_tokens() / setup.geometry.page_size();
-  if (result.checks.verified_pages != hit_pages) {
-    return absl::InternalError(absl::StrCat("the cache counted ", hit_pages,
-                                            " hit pages, but the model checked ",
-                                            result.checks.verified_pages));
+  const int64_t hit_pages = result.hit_tokens() / setup.model.geometry.page_size();
+  for (size_t i = 0; i < result.checks.size(); ++i) {
+    const auto verified = static_cast<int64_t>(result.checks[i].verified_pages);
+    if (setup.model.geometry.groups()[i].kind == GroupKind::kFull && verified != hit_pages) {
+      return absl::InternalError(absl::StrCat("the cache counted ", hit_pages,
+                                              " hit pages, but the model checked ", verified));
+    }
   }
   ExitStatus status = kSuccess;
   for (const StoreLevelStats& level : result.cache.storage.levels) {
@@ -57,10 +64,18 @@ absl::StatusOr<ExitStatus> RunCommand(Flags& flags) {
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
   ASSIGN_OR_RETURN(const std::optional<Options> options, ParseOptions(flags));
   if (!options) return kSuccess;
-  ASSIGN_OR_RETURN(const ModelShape model, LoadModelShape(options->model));
-  for (const std::string& warning : model.warnings) Complain("warning: " + warning);
-  ASSIGN_OR_RETURN(const KvGeometry geometry, model.Geometry(options->ranks, options->page_size));
-  const Setup setup{*options, model, geometry};
+  ASSIGN_OR_RETURN(const Model model,
+                   LoadModel(options->model, {.page_size = static_cast<int>(options->page_size),
+                                              .ranks = static_cast<int>(options->ranks),
+                                              .kv_dtype = options->kv_dtype,
+                                              .state_dtype = options->state_dtype}));
+  if (options->state_dtype && model.state_bytes() == 0) {
+    Complain("warning: --state-dtype has no effect on a model without recurrent state");
+  }
+  if (options->sequence_tokens && model.geometry.groups().size() == 1) {
+    Complain("warning: --sequence-tokens has no effect on a model with one layer group");
+  }
+  const Setup setup{*options, model};
   return options->sweep.empty() ? RunReplay(setup) : RunSweep(setup);
 }
 

@@ -1,7 +1,11 @@
 #include "replay/engine.h"
 
+#include <algorithm>
+#include <limits>
+
 #include "common/errors.h"
 #include "common/quantity.h"
+#include "replay/pool_sizes.h"
 
 namespace kvtier::tools::replay {
 
@@ -21,8 +25,15 @@ absl::Status Engine::Drain() const {
 }
 
 int64_t Engine::PagesFor(int64_t tokens) const {
-  const int64_t page_size = cache_.device_pool().geometry().page_size();
+  const int64_t page_size = cache_.model().page_size();
   return (tokens + page_size - 1) / page_size;
+}
+
+int64_t Engine::MostPages(const Job& job, int group) const {
+  const LayerGroup& layers = cache_.model().groups()[group];
+  if (layers.kind == GroupKind::kFull) return job.pages;
+  if (layers.kind == GroupKind::kRecurrent) return kStatesOfARequest;
+  return std::min(job.pages, layers.hit_pages() + 2);
 }
 
 absl::Status Engine::FillQueue() {
@@ -35,35 +46,61 @@ absl::Status Engine::FillQueue() {
 }
 
 absl::Status Engine::Enqueue(Request request) {
-  const DevicePool& pool = cache_.device_pool();
-  const int64_t pages = PagesFor(request.tokens.size());
-  if (pages > pool.pages()) {
-    return BadInput(
-        request.origin, ": a request of ", FormatCount(request.tokens.size()), " tokens needs ",
-        pages, " pages (", FormatBytes(static_cast<double>(pages) * pool.geometry().page_bytes()),
-        "), but the device pool has ", pool.pages(), "; raise --device-pages or --device-size");
+  Job& job = queued_.emplace_back(Job{.request = std::move(request)});
+  job.pages = PagesFor(job.request.tokens.size());
+  for (int group = 0; group < std::ssize(cache_.pools()); ++group) {
+    const DevicePool& pool = cache_.pools()[group].device;
+    const int64_t pages = MostPages(job, group);
+    if (pages <= pool.pages()) continue;
+    const bool alone = cache_.pools().size() == 1;
+    return BadInput(job.request.origin, ": a request of ", FormatCount(job.request.tokens.size()),
+                    " tokens needs ", pages, " pages (",
+                    FormatBytes(static_cast<double>(pages) * pool.geometry().page_bytes()),
+                    "), but the device pool", alone ? "" : absl::StrCat(" of group ", group),
+                    " has ", pool.pages(), "; raise --device-pages or --device-size",
+                    alone ? "" : ", or change --sequence-tokens");
   }
-  Job& job = queued_.emplace_back(Job{.request = std::move(request), .pages = pages});
   if (prefetches_) {
     ASSIGN_OR_RETURN(job.prefetch, cache_.StartPrefetch(job.request.prompt()));
   }
   return absl::OkStatus();
 }
 
-int64_t Engine::PromisedPages() const {
-  int64_t pages = 0;
+int64_t Engine::SparePages(int group) const {
+  // Requests share their full pages, so those that they have are asked of the cache.
+  const bool is_full = cache_.model().groups()[group].kind == GroupKind::kFull;
+  int64_t pages = is_full ? cache_.available_pages(group) : cache_.pools()[group].device.pages();
   for (const Job& job : running_) {
-    pages +=
-        job.pages - PagesFor(job.position > 0 ? job.position : job.sequence.hit().device_tokens);
+    pages -= MostPages(job, group);
+    if (is_full)
+      pages += PagesFor(job.position > 0 ? job.position : job.sequence.hit().device_tokens);
   }
   return pages;
 }
 
 // A request waits until it can grow to its full length beside the others, so none is preempted.
+bool Engine::CanStart(const Job& job) const {
+  if (running_.empty()) return true;
+  for (int group = 0; group < std::ssize(cache_.pools()); ++group) {
+    if (MostPages(job, group) > SparePages(group)) return false;
+  }
+  return !job.request.awaits_answer || std::ranges::none_of(running_, [&](const Job& other) {
+    return other.request.conversation == job.request.conversation;
+  });
+}
+
+int64_t Engine::PrefillRoom() const {
+  int64_t tokens = std::numeric_limits<int64_t>::max() / 2;
+  for (int group = 0; group < std::ssize(cache_.pools()); ++group) {
+    if (cache_.model().groups()[group].window == 0) continue;
+    tokens =
+        std::min({tokens, Budget().step_tokens, SparePages(group) * cache_.model().page_size()});
+  }
+  return tokens;
+}
+
 absl::Status Engine::Admit() {
-  while (!queued_.empty() && running_.size() < concurrency_) {
-    if (!running_.empty() && PromisedPages() + queued_.front().pages > cache_.available_pages())
-      break;
+  while (!queued_.empty() && running_.size() < concurrency_ && CanStart(queued_.front())) {
     Job& job = running_.emplace_back(std::move(queued_.front()));
     queued_.pop_front();
     ASSIGN_OR_RETURN(Prefix found, prefetches_ ? job.prefetch.Take(absl::InfiniteDuration())
@@ -78,16 +115,22 @@ absl::Status Engine::RunStep() {
   std::vector<ModelInput> inputs;
   batch.reserve(running_.size());
   inputs.reserve(running_.size());
+  const int64_t page_size = cache_.model().page_size();
+  int64_t room = PrefillRoom();
   for (Job& job : running_) {
     ModelInput& input = inputs.emplace_back(ModelInput{.prefix = &job.prefix});
-    if (job.position == 0) {
-      input.reused = job.request.prompt().first(job.sequence.cached_tokens());
-      input.fresh = job.request.prompt().subspan(input.reused.size());
+    if (job.position < job.request.prompt_tokens) {
+      if (job.position == 0)
+        input.reused = job.request.prompt().first(job.sequence.cached_tokens());
+      const int64_t tokens = std::min(job.sequence.next_step_tokens(), room + page_size);
+      room = std::max<int64_t>(0, room - (PagesFor(tokens) - 1) * page_size);
+      input.fresh = job.request.prompt().subspan(job.position + input.reused.size(), tokens);
     } else {
       input.fresh = {&job.request.tokens[job.position], 1};
       RETURN_IF_ERROR(job.sequence.Append(input.fresh));
     }
     job.position += input.reused.size() + input.fresh.size();
+    input.end = job.position;
     batch.emplace_back(job.sequence, input.fresh.size());
   }
 

@@ -19,6 +19,7 @@ struct EngineCounts {
 
 // A serving engine's scheduler, with continuous batching. A request is queued, then admitted in
 // order once it is sure to fit, then runs one step for its prompt and one for each further token.
+// With windows or states a prompt takes several steps.
 // If the engine `prefetches`, a request asks storage when it is queued, and waits for all that
 // storage has when it is admitted.
 class Engine {
@@ -43,7 +44,7 @@ class Engine {
  private:
   struct Job {
     Request request;
-    // The device pages that it has at its longest.
+    // The pages of all its tokens.
     int64_t pages = 0;
     Prefetch prefetch;
     Sequence sequence;
@@ -53,8 +54,13 @@ class Engine {
   };
 
   int64_t PagesFor(int64_t tokens) const;
-  // The device pages that the running requests have yet to take.
-  int64_t PromisedPages() const;
+  // The most device pages that `job` has in a group, with steps of up to one page.
+  int64_t MostPages(const Job& job, int group) const;
+  // The device pages of a group that the running requests cannot come to need.
+  int64_t SparePages(int group) const;
+  bool CanStart(const Job& job) const;
+  // The prompt tokens that this step has room for, beyond one page for each request.
+  int64_t PrefillRoom() const;
 
   absl::Status FillQueue();
   absl::Status Enqueue(Request request);

@@ -39,10 +39,10 @@ struct CheckCounts {
 struct ModelPass {
   static constexpr int kInlineRows = 64;
 
-  const PlaneRows* planes;  // all of the model's
+  const PlaneRows* planes;  // all of the layer group's
   int first_plane;
   int plane_count;
-  int last_plane_of_model;
+  int last_plane_of_group;
   int row_count;
   // Null if the rows are in `inline_rows`, which spares a decode step its upload.
   const TokenRow* rows;
@@ -89,7 +89,7 @@ REPLAY_HOST_DEVICE inline bool VisitRow(const TokenRow& row, const PlaneRows& ro
 
 // True for one visit of each checked page.
 REPLAY_HOST_DEVICE inline bool CountsPage(const ModelPass& pass, const TokenRow& row, int plane) {
-  return row.check && row.token == 0 && plane == pass.last_plane_of_model;
+  return row.check && row.token == 0 && plane == pass.last_plane_of_group;
 }
 
 // These exist only in a build with CUDA. Each returns null, or an error's text.

@@ -3,12 +3,13 @@
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/errors.h"
 #include "common/output.h"
-#include "replay/model_shape.h"
+#include "replay/model.h"
 
 namespace kvtier::tools::replay {
 namespace {
@@ -26,6 +27,20 @@ absl::StatusOr<Policy> ParsePolicy(const std::string& text, std::initializer_lis
       return policy;
   }
   return BadInput(Excerpt(text), " is not one of ", absl::StrJoin(names, ", "));
+}
+
+absl::StatusOr<DType> ParseDType(const std::string& text) {
+  using enum DType;
+  constexpr std::pair<const char*, DType> kNames[] = {
+      {"bfloat16", kBFloat16},     {"float16", kFloat16}, {"half", kFloat16},
+      {"float32", kFloat32},       {"fp8", kFloat8E4M3},  {"float8_e4m3fn", kFloat8E4M3},
+      {"float8_e5m2", kFloat8E5M2}};
+  for (const auto& [name, dtype] : kNames) {
+    if (absl::EqualsIgnoreCase(text, name) || absl::EqualsIgnoreCase(text, DTypeName(dtype))) {
+      return dtype;
+    }
+  }
+  return BadInput(Excerpt(text), " is not one of bf16, fp16, fp32, fp8, fp8_e4m3, fp8_e5m2");
 }
 
 absl::StatusOr<std::vector<PoolSize>> ParseSweep(const std::string& text) {
@@ -65,6 +80,12 @@ void DeclareFlags(Flags& flags, Options& options) {
                 "A trace in JSON Lines, or - for standard input (default: generated chats)");
   flags.AddCount("--trace-block", options.workload.block_tokens, kMaxTokens,
                  "The tokens that one of the trace's hash ids stands for (default: 512)");
+  const auto sessions = [](const std::string& text) {
+    return ParsePolicy(text, {SessionForm::kTurns, SessionForm::kLabels});
+  };
+  flags.Add("--sessions", "FORM", options.workload.sessions, sessions,
+            "Rows that share a session_id are turns, with only their new tokens, or labels on "
+            "whole prompts (default: told from the trace)");
   flags.AddCount("--limit", options.workload.limit, kMaxCount,
                  "Stop after N requests (default: the whole trace, or 1000 of the chats)");
   flags.AddSwitch("--prompts-only", options.workload.prompts_only, "Leave out the decode steps");
@@ -80,6 +101,10 @@ void DeclareFlags(Flags& flags, Options& options) {
                  "Play one of N tensor-parallel ranks (default: 1)");
   flags.AddCount("--page-size", options.page_size, KvGeometry::kMaxPageSize,
                  "Tokens in a page (default: 16)");
+  flags.Add("--kv-dtype", "NAME", options.kv_dtype, ParseDType,
+            "bf16, fp16, fp32, fp8, fp8_e4m3 or fp8_e5m2 (default: the config's)");
+  flags.Add("--state-dtype", "NAME", options.state_dtype, ParseDType,
+            "The same for recurrent state");
 
   flags.SetGroup("Cache");
   flags.AddText("--device", "NAME", options.device, "auto, cpu or cuda:N (default: auto)");
@@ -87,6 +112,9 @@ void DeclareFlags(Flags& flags, Options& options) {
               "Pages in the device pool (default: about 1 GiB at most)");
   DeclarePool(flags, "host", options.host_size,
               "Pages in the host pool (default: 4 times the device's)");
+  flags.AddCount("--sequence-tokens", options.sequence_tokens, kMaxTokens,
+                 "The length that memory is divided among layer groups for (default: the mean of "
+                 "the first prompts)");
   const auto eviction = [](const std::string& text) {
     return ParsePolicy(text, {EvictionPolicy::kLru, EvictionPolicy::kLearned});
   };
@@ -153,6 +181,9 @@ absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
     if (options.sweep.empty() || !flags.Has(flag)) continue;
     Complain(absl::StrCat("warning: --sweep ignores ", flag));
   }
+  if (options.workload.sessions && options.workload.trace.empty()) {
+    return BadInput("--sessions needs --trace");
+  }
   if (options.model.empty()) options.model = options.workload.trace.empty() ? "small" : "tiny";
   return options;
 }
@@ -160,6 +191,8 @@ absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
 const char* NameOf(EvictionPolicy policy) {
   return policy == EvictionPolicy::kLru ? "lru" : "learned";
 }
+
+const char* NameOf(SessionForm form) { return form == SessionForm::kTurns ? "turns" : "labels"; }
 
 const char* NameOf(BackupPolicy policy) {
   if (policy == BackupPolicy::kWriteThrough) return "write-through";

@@ -16,7 +16,7 @@ namespace kvtier::tools::replay {
 // A fault to inject, which the model's check must then see.
 struct Corruption {
   int64_t after_requests = 0;
-  // Counts through the host pool's pages, and within a page through its planes.
+  // Counts through the groups' host pools, their pages, and within a page through its planes.
   int64_t byte = 0;
 };
 
@@ -25,10 +25,13 @@ struct Options {
   std::string model;
   int64_t ranks = 1;
   int64_t page_size = 16;
+  std::optional<DType> kv_dtype;
+  std::optional<DType> state_dtype;
 
   std::string device = "auto";
   PoolSize device_size;
   PoolSize host_size;
+  std::optional<int64_t> sequence_tokens;
   std::optional<EvictionPolicy> eviction;
   BackupPolicy backup = KvCacheOptions().backup;
   // URLs, nearest first.
@@ -49,5 +52,6 @@ absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags);
 // As the flags spell them.
 const char* NameOf(EvictionPolicy policy);
 const char* NameOf(BackupPolicy policy);
+const char* NameOf(SessionForm form);
 
 }  // namespace kvtier::tools::replay

@@ -5,6 +5,7 @@
 
 #include "common/errors.h"
 #include "kvtier/stores.h"
+#include "replay/pool_sizes.h"
 #include "replay/progress.h"
 #include "replay/stand_in_model.h"
 #include "replay/timeline.h"
@@ -14,34 +15,42 @@ namespace {
 
 constexpr int64_t kDefaultHostRatio = 4;
 
-// By default, room for the longest prompts of real traces, or for few enough chats that both tiers
-// get hits. A large model gets less, but always room for one chat.
-absl::StatusOr<int64_t> DevicePages(const Options& options, const KvGeometry& geometry) {
-  if (options.device_size.given()) {
-    return At("--device-size", options.device_size.InPages(geometry.page_bytes()));
-  }
-  const auto pages_for = [&](int64_t tokens) {
-    return (tokens + geometry.page_size() - 1) / geometry.page_size();
-  };
-  const int64_t wanted = pages_for(options.workload.trace.empty() ? 8 * kChatTokens : 256 << 10);
-  return std::clamp(kGiB / geometry.page_bytes(), pages_for(kChatTokens), wanted);
-}
-
+// Fills in the sizes that `result` reports, given its device_pages.
 absl::StatusOr<KvCache> CreateCache(const Options& options, const Device& device,
-                                    const KvGeometry& geometry, int64_t device_pages,
-                                    const KvCacheOptions& cache_options) {
-  HostPoolOptions host{.bytes = options.host_size.bytes, .pages = options.host_size.pages};
+                                    const Model& model, const KvCacheOptions& cache_options,
+                                    ReplayResult& result) {
+  ASSIGN_OR_RETURN(const std::vector<int64_t> on_device,
+                   At("--device-size",
+                      DivideDevice(options, model, result.device_pages, result.sequence_tokens)));
   if (options.host_size.given()) {
-    RETURN_IF_ERROR(At("--host-size", options.host_size.InPages(geometry.page_bytes()).status()));
+    ASSIGN_OR_RETURN(result.host_pages,
+                     At("--host-size", options.host_size.InPages(model.page_bytes())));
   } else {
-    host.ratio = kDefaultHostRatio;
+    // Enough for as many states too, where the device's came on top of its pages.
+    const int64_t states =
+        options.device_size.pages > 0 && on_device.size() > 1 ? on_device.back() : 0;
+    result.host_pages = kDefaultHostRatio *
+                        (result.device_pages + states * model.state_bytes() / model.page_bytes());
   }
-  ASSIGN_OR_RETURN(
-      const DevicePool device_pool,
-      At("the device pool", DevicePool::Create(device, geometry, {.pages = device_pages})));
-  ASSIGN_OR_RETURN(const HostPool host_pool,
-                   At("the host pool", HostPool::Create(device_pool, host)));
-  return KvCache::Create(device_pool, host_pool, cache_options);
+  ASSIGN_OR_RETURN(const std::vector<int64_t> on_host,
+                   At("--host-size", DivideHost(model, result.host_pages, result.sequence_tokens)));
+
+  // A lone pool takes its bytes as they were given, and fits its padding into them.
+  const int64_t lone_bytes = on_host.size() == 1 ? options.host_size.bytes : 0;
+  std::vector<GroupPools> pools;
+  for (size_t i = 0; i < on_host.size(); ++i) {
+    const KvGeometry& geometry = model.geometry.groups()[i].geometry;
+    ASSIGN_OR_RETURN(
+        const DevicePool device_pool,
+        At("the device pool", DevicePool::Create(device, geometry, {.pages = on_device[i]})));
+    const HostPoolOptions host{.bytes = lone_bytes, .pages = lone_bytes > 0 ? 0 : on_host[i]};
+    ASSIGN_OR_RETURN(const HostPool host_pool,
+                     At("the host pool", HostPool::Create(device_pool, host)));
+    pools.push_back({device_pool, host_pool});
+    result.group_pages.push_back({device_pool.pages(), host_pool.pages()});
+  }
+  if (pools.size() == 1) result.host_pages = pools[0].host.pages();
+  return KvCache::Create(model.geometry, pools, cache_options);
 }
 
 // Null if there are no URLs.
@@ -54,28 +63,35 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenStores(const std::vector<std::str
   return stores.empty() ? nullptr : stores.front();
 }
 
-// Where a Corruption's byte is.
-absl::StatusOr<std::byte*> FindHostByte(const HostPool& pool, int64_t byte) {
+std::byte* FindByte(const HostPool& pool, int64_t byte) {
   const KvGeometry& geometry = pool.geometry();
   const int64_t page = byte / geometry.page_bytes();
-  if (page >= pool.pages()) {
-    return BadInput("--corrupt: byte ", byte, " is past the host pool's ",
-                    pool.pages() * geometry.page_bytes(), " bytes of KV");
-  }
   int64_t offset = byte % geometry.page_bytes();
   size_t plane = 0;
   for (; offset >= geometry.planes()[plane].page_bytes; ++plane) {
     offset -= geometry.planes()[plane].page_bytes;
   }
+  if (!geometry.planes()[plane].token_rows) return pool.planes()[plane].At(page) + offset;
   const int64_t row_bytes = geometry.planes()[plane].page_bytes / geometry.page_size();
   return pool.planes()[plane].At(page, offset / row_bytes) + offset % row_bytes;
+}
+
+// Where a Corruption's byte is.
+absl::StatusOr<std::byte*> FindHostByte(const KvCache& cache, int64_t byte) {
+  int64_t start = 0;
+  for (const GroupPools& pools : cache.pools()) {
+    const int64_t bytes = pools.host.pages() * pools.host.geometry().page_bytes();
+    if (byte < start + bytes) return FindByte(pools.host, byte - start);
+    start += bytes;
+  }
+  return BadInput("--corrupt: byte ", byte, " is past the host pool's ", start, " bytes of KV");
 }
 
 absl::Status Play(const Options& options, const KvCache& cache, const Workload& workload,
                   Engine& engine, Timeline* timeline) {
   std::byte* victim = nullptr;
   if (options.corruption) {
-    ASSIGN_OR_RETURN(victim, FindHostByte(cache.host_pool(), options.corruption->byte));
+    ASSIGN_OR_RETURN(victim, FindHostByte(cache, options.corruption->byte));
   }
   for (Progress progress;;) {
     ASSIGN_OR_RETURN(const bool more, engine.Advance());
@@ -92,9 +108,15 @@ absl::Status Play(const Options& options, const KvCache& cache, const Workload& 
 
 }  // namespace
 
-absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& geometry) {
-  ASSIGN_OR_RETURN(const int64_t device_pages, DevicePages(options, geometry));
-  const int64_t chat_tokens = std::min(device_pages, kChatTokens) * geometry.page_size();
+int64_t ReplayResult::mismatched_pages() const {
+  int64_t pages = 0;
+  for (const CheckCounts& group : checks) pages += static_cast<int64_t>(group.mismatched_pages);
+  return pages;
+}
+
+absl::StatusOr<ReplayResult> Replay(const Options& options, const Model& model) {
+  ASSIGN_OR_RETURN(const int64_t device_pages, DevicePages(options, model));
+  const int64_t chat_tokens = std::min(device_pages, kChatTokens) * model.geometry.page_size();
   ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
                    OpenWorkload(options.workload, chat_tokens));
   ASSIGN_OR_RETURN(const Device device, At("--device", Device::Open(options.device)));
@@ -108,7 +130,9 @@ absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& ge
   ReplayResult result{.workload = workload->name(),
                       .device = device.name(),
                       .device_description = device.description(),
-                      .eviction = cache_options.eviction};
+                      .eviction = cache_options.eviction,
+                      .device_pages = device_pages};
+  ASSIGN_OR_RETURN(result.sequence_tokens, SequenceTokens(options, model, *workload));
   if (device.is_cuda()) {
     ASSIGN_OR_RETURN(result.ceiling, MeasureLinkCeiling(device, stream));
   }
@@ -126,17 +150,17 @@ absl::StatusOr<ReplayResult> Replay(const Options& options, const KvGeometry& ge
   // The observer's last call has been made only once the cache is gone.
   {
     ASSIGN_OR_RETURN(const KvCache cache,
-                     CreateCache(options, device, geometry, device_pages, cache_options));
-    ASSIGN_OR_RETURN(StandInModel model,
-                     StandInModel::Create(cache.device_pool(), stream, timeline.get()));
-    Engine engine(cache, *workload, model, stream, options.concurrency,
+                     CreateCache(options, device, model, cache_options, result));
+    ASSIGN_OR_RETURN(StandInModel stand_in, StandInModel::Create(cache, stream, timeline.get()));
+    Engine engine(cache, *workload, stand_in, stream, options.concurrency,
                   /*prefetches=*/!options.stores.empty());
 
     const auto start = std::chrono::steady_clock::now();
     RETURN_IF_ERROR(Play(options, cache, *workload, engine, timeline.get()));
     result.seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    ASSIGN_OR_RETURN(result.checks, model.ReadCounts());
+    ASSIGN_OR_RETURN(result.checks, stand_in.ReadCounts());
+    result.notes = workload->notes();
     result.engine = engine.counts();
     result.cache = cache.stats();
   }

@@ -47,17 +47,44 @@ Json Real(std::optional<double> value) {
   return Json::parse(absl::StrFormat("%.12g", *value));
 }
 
+Json GroupsJson(const ModelGeometry& geometry) {
+  Json groups = Json::array();
+  for (const LayerGroup& group : geometry.groups()) {
+    groups.push_back({{"kind", GroupKindName(group.kind)},
+                      {"window", group.window},
+                      {"layers", group.geometry.layers()},
+                      {"dtype", DTypeName(group.geometry.dtype())},
+                      {"page_bytes", group.geometry.page_bytes()}});
+  }
+  return groups;
+}
+
 // The settings, and then `results`.
-std::string JsonReport(const Setup& setup, const std::string& workload, const Json& results) {
-  Json report = {{"workload", workload},
-                 {"model", setup.model.name},
-                 {"warnings", setup.model.warnings},
+template <typename Result>
+std::string JsonReport(const Setup& setup, const Result& result, const Json& results) {
+  const Model& model = setup.model;
+  Json report = {{"workload", result.workload},
+                 {"model", model.name},
+                 {"warnings", result.notes.warnings},
                  {"tp", setup.options.ranks},
-                 {"layers", setup.geometry.layers()},
-                 {"page_size", setup.geometry.page_size()},
-                 {"page_bytes", setup.geometry.page_bytes()}};
+                 {"layers", model.geometry.layers()},
+                 {"page_size", model.geometry.page_size()},
+                 {"page_bytes", model.page_bytes()},
+                 {"full_bytes_per_token", model.full_bytes_per_token()},
+                 {"window_tokens", model.window_tokens()},
+                 {"window_bytes_per_token", model.window_bytes_per_token()},
+                 {"state_bytes", model.state_bytes()},
+                 {"groups", GroupsJson(model.geometry)}};
+  if (result.sequence_tokens > 0) report["sequence_tokens"] = result.sequence_tokens;
+  if (result.notes.sessions) report["sessions"] = NameOf(*result.notes.sessions);
   report.update(results);
   return JsonLine(report) + "\n";
+}
+
+template <typename Result>
+std::string DescribeTraffic(const Result& result) {
+  if (!result.notes.sessions) return result.workload;
+  return absl::StrCat(result.workload, " (sessions as ", NameOf(*result.notes.sessions), ")");
 }
 
 Json LaneJson(const LaneFigures& lane) {
@@ -78,8 +105,8 @@ std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
   Json results = {
       {"device", result.device},
       {"device_description", result.device_description},
-      {"device_pages", cache.device.pages},
-      {"host_pages", cache.host.pages},
+      {"device_pages", result.device_pages},
+      {"host_pages", result.host_pages},
       {"eviction", NameOf(result.eviction)},
       {"backup_policy", NameOf(setup.options.backup)},
       {"concurrency", setup.options.concurrency},
@@ -100,10 +127,16 @@ std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
       {"failed_stores", cache.storage.failed_stores},
       {"fetched_pages", cache.storage.fetched_pages},
       {"failed_fetches", cache.storage.failed_fetches},
-      {"verified_pages", result.checks.verified_pages},
-      {"mismatched_pages", result.checks.mismatched_pages}};
+      {"verified_pages", result.verified_pages()},
+      {"mismatched_pages", result.mismatched_pages()}};
+  Json& groups = results["groups"] = GroupsJson(setup.model.geometry);
+  for (size_t i = 0; i < groups.size(); ++i) {
+    groups[i]["device_pages"] = result.group_pages[i].device;
+    groups[i]["host_pages"] = result.group_pages[i].host;
+    groups[i]["verified_pages"] = result.checks[i].verified_pages;
+  }
   for (const LaneFigures& lane : FiguresOf(result)) results[lane.name] = LaneJson(lane);
-  return JsonReport(setup, result.workload, results);
+  return JsonReport(setup, result, results);
 }
 
 std::string LinkTable(const ReplayResult& result) {
@@ -134,19 +167,19 @@ std::string LinkTable(const ReplayResult& result) {
 
 std::string ReplaySummary(const Setup& setup, const ReplayResult& result) {
   const CacheStats& cache = result.cache;
-  const auto pool = [&](const TierStats& tier) {
-    return absl::StrCat(FormatCount(tier.pages), " pages (",
-                        FormatBytes(tier.pages * setup.geometry.page_bytes()), ")");
+  const auto pool = [&](int64_t pages) {
+    return absl::StrCat(FormatCount(pages), " pages (",
+                        FormatBytes(pages * setup.model.page_bytes()), ")");
   };
   std::string text = absl::StrFormat(
       "Traffic  %s: %s requests in %.1f s, %s input tokens a second\n"
       "Model    %s\n"
       "Device   %s (%s)\n"
       "Cache    device %s, host %s, %s eviction, %s\n\n",
-      result.workload, FormatCount(result.engine.finished_requests), result.seconds,
+      DescribeTraffic(result), FormatCount(result.engine.finished_requests), result.seconds,
       FormatCount(cache.input_tokens / result.seconds), DescribeModel(setup), result.device,
-      result.device_description, pool(cache.device), pool(cache.host), NameOf(result.eviction),
-      NameOf(setup.options.backup));
+      result.device_description, pool(result.device_pages), pool(result.host_pages),
+      NameOf(result.eviction), NameOf(setup.options.backup));
 
   const auto share = [&](const char* label, int64_t tokens) {
     absl::StrAppendFormat(&text, "%-22s%14s%13.2f%%\n", label, FormatCount(tokens),
@@ -170,7 +203,7 @@ std::string ReplaySummary(const Setup& setup, const ReplayResult& result) {
   }
   absl::StrAppendFormat(
       &text, "Checked every byte of %s reused pages: %s mismatched. Dropped backups: %s.\n",
-      FormatCount(result.checks.verified_pages), FormatCount(result.checks.mismatched_pages),
+      FormatCount(result.verified_pages()), FormatCount(result.mismatched_pages()),
       FormatCount(cache.dropped_backups));
   return text;
 }
@@ -189,7 +222,8 @@ std::string SweepJson(const Setup& setup, const SweepResult& result) {
       }
       points.push_back({{"eviction", NameOf(curve.policy)},
                         {"host_pages", result.host_pages[i]},
-                        {"host_bytes", result.host_pages[i] * setup.geometry.page_bytes()}});
+                        {"host_bytes", result.host_pages[i] * setup.model.page_bytes()},
+                        {"group_pages", result.group_pages[i]}});
       points.back().update(hits);
     }
   }
@@ -199,7 +233,7 @@ std::string SweepJson(const Setup& setup, const SweepResult& result) {
     results["conversations"] = result.conversations;
   }
   results["sweep"] = points;
-  return JsonReport(setup, result.workload, results);
+  return JsonReport(setup, result, results);
 }
 
 std::string SweepTable(const Setup& setup, const SweepResult& result) {
@@ -207,7 +241,7 @@ std::string SweepTable(const Setup& setup, const SweepResult& result) {
   const int width = routed ? 13 : 10;
   std::string text = absl::StrFormat(
       "Traffic  %s: %s requests%s, %s input tokens\nModel    %s\n\nHit ratio by host size",
-      result.workload, FormatCount(result.requests),
+      DescribeTraffic(result), FormatCount(result.requests),
       routed ? absl::StrCat(" in ", FormatCount(result.conversations), " conversations") : "",
       FormatCount(result.input_tokens), DescribeModel(setup));
   if (routed) {
@@ -224,7 +258,7 @@ std::string SweepTable(const Setup& setup, const SweepResult& result) {
   }
   for (size_t i = 0; i < result.host_pages.size(); ++i) {
     absl::StrAppendFormat(&text, "\n%12s%12s", FormatCount(result.host_pages[i]),
-                          FormatBytes(result.host_pages[i] * setup.geometry.page_bytes()));
+                          FormatBytes(result.host_pages[i] * setup.model.page_bytes()));
     for (const SweepResult::Curve& curve : result.curves) {
       absl::StrAppendFormat(&text, "%*.4f", width, result.HitRatio(curve, i));
     }
@@ -243,12 +277,21 @@ std::string Report(const Setup& setup, const SweepResult& result) {
 }
 
 std::string DescribeModel(const Setup& setup) {
-  const KvGeometry& geometry = setup.geometry;
+  const Model& model = setup.model;
   const int64_t ranks = setup.options.ranks;
-  return absl::StrCat(setup.model.name, ranks > 1 ? absl::StrCat(", one of ", ranks, " ranks") : "",
-                      ": ", geometry.layers(), " layers, ", DTypeName(geometry.dtype()),
-                      ", pages of ", geometry.page_size(), " tokens (",
-                      FormatBytes(geometry.page_bytes()), ")");
+  std::string text = absl::StrCat(
+      model.name, ranks > 1 ? absl::StrCat(", one of ", ranks, " ranks") : "", ": ",
+      model.geometry.layers(), " layers, ", DTypeName(model.geometry.groups()[0].geometry.dtype()),
+      ", pages of ", model.geometry.page_size(), " tokens (", FormatBytes(model.page_bytes()), ")");
+  if (model.window_tokens() > 0) {
+    absl::StrAppend(&text, ", ",
+                    FormatBytes(model.window_bytes_per_token() * model.geometry.page_size()),
+                    " of that in windows of ", FormatCount(model.window_tokens()));
+  }
+  if (model.state_bytes() > 0) {
+    absl::StrAppend(&text, ", states of ", FormatBytes(model.state_bytes()));
+  }
+  return text;
 }
 
 }  // namespace kvtier::tools::replay

@@ -2,8 +2,7 @@
 
 #include <string>
 
-#include "kvtier/geometry.h"
-#include "replay/model_shape.h"
+#include "replay/model.h"
 #include "replay/options.h"
 #include "replay/replay.h"
 #include "replay/sweep.h"
@@ -13,8 +12,7 @@ namespace kvtier::tools::replay {
 // What a run was asked to do.
 struct Setup {
   Options options;
-  ModelShape model;
-  KvGeometry geometry;
+  Model model;
 };
 
 // A summary for people, or with --json one object on one line.

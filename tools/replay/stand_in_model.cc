@@ -45,102 +45,98 @@ absl::StatusOr<Buffer> StandInModel::ToDevice(const std::vector<T>& values) cons
   return buffer;
 }
 
-absl::StatusOr<StandInModel> StandInModel::Create(const DevicePool& pool, Stream stream,
+absl::StatusOr<StandInModel> StandInModel::Create(const KvCache& cache, Stream stream,
                                                   Timeline* timeline) {
-  StandInModel model(pool, stream, timeline);
+  StandInModel model(cache, stream, timeline);
+  const Device& device = model.device();
 #ifdef KVTIER_HAVE_CUDA
-  if (pool.device().is_cuda()) {
-    RETURN_IF_ERROR(FromCuda(PrepareCudaModel(pool.device().cuda_ordinal())));
-  }
+  if (device.is_cuda()) RETURN_IF_ERROR(FromCuda(PrepareCudaModel(device.cuda_ordinal())));
 #endif
-
-  const KvGeometry& geometry = pool.geometry();
-  std::vector<PlaneRows> planes;
-  for (const PlaneSpec& spec : geometry.planes()) {
-    if (spec.layer == model.layer_starts_.size()) model.layer_starts_.push_back(planes.size());
-    const PlaneView view = pool.planes()[planes.size()];
-    const int64_t row_bytes = spec.page_bytes / geometry.page_size();
-    const uint64_t bits =
-        reinterpret_cast<uintptr_t>(view.base) | view.page_stride | view.token_stride | row_bytes;
-    planes.push_back({view.base, view.page_stride, view.token_stride, row_bytes, bits % 16 == 0});
-    model.widest_row_bytes_ = std::max(model.widest_row_bytes_, row_bytes);
-  }
-  model.layer_starts_.push_back(planes.size());
-
-  ASSIGN_OR_RETURN(model.planes_, model.ToDevice(planes));
-  ASSIGN_OR_RETURN(model.wrong_in_step_, model.ToDevice(std::vector<uint32_t>(pool.pages())));
-  ASSIGN_OR_RETURN(model.counts_, model.ToDevice(std::vector<CheckCounts>(1)));
-  ASSIGN_OR_RETURN(model.host_ring_, pool.device().AllocatePinned(kRingRows * sizeof(TokenRow)));
-  ASSIGN_OR_RETURN(model.device_ring_, pool.device().Allocate(kRingRows * sizeof(TokenRow)));
-  model.pass_.planes = model.planes_.as<PlaneRows>();
-  model.pass_.last_plane_of_model = planes.size() - 1;
-  model.pass_.wrong_in_step = model.wrong_in_step_.as<uint32_t>();
-  model.pass_.counts = model.counts_.as<CheckCounts>();
+  for (const GroupPools& pools : cache.pools()) RETURN_IF_ERROR(model.AddGroup(pools.device));
+  ASSIGN_OR_RETURN(model.host_ring_, device.AllocatePinned(kRingRows * sizeof(TokenRow)));
+  ASSIGN_OR_RETURN(model.device_ring_, device.Allocate(kRingRows * sizeof(TokenRow)));
   return model;
 }
 
+absl::Status StandInModel::AddGroup(const DevicePool& pool) {
+  const int index = static_cast<int>(groups_.size());
+  Group& group = groups_.emplace_back(Group{GroupRows(model_.groups()[index], index)});
+  std::vector<PlaneRows> planes;
+  for (const PlaneSpec& spec : pool.geometry().planes()) {
+    if (spec.layer == group.layer_starts.size()) group.layer_starts.push_back(planes.size());
+    const PlaneView view = pool.planes()[planes.size()];
+    const int64_t row_bytes = spec.page_bytes / group.rows.rows_in_a_page();
+    const int64_t stride = spec.token_rows ? view.token_stride : row_bytes;
+    const uint64_t bits =
+        reinterpret_cast<uintptr_t>(view.base) | view.page_stride | stride | row_bytes;
+    planes.push_back({view.base, view.page_stride, stride, row_bytes, bits % 16 == 0});
+    group.widest_row_bytes = std::max(group.widest_row_bytes, row_bytes);
+  }
+  group.layer_starts.push_back(planes.size());
+
+  ASSIGN_OR_RETURN(group.planes, ToDevice(planes));
+  ASSIGN_OR_RETURN(group.wrong_in_step, ToDevice(std::vector<uint32_t>(pool.pages())));
+  ASSIGN_OR_RETURN(group.counts, ToDevice(std::vector<CheckCounts>(1)));
+  group.pass.planes = group.planes.as<PlaneRows>();
+  group.pass.last_plane_of_group = planes.size() - 1;
+  group.pass.wrong_in_step = group.wrong_in_step.as<uint32_t>();
+  group.pass.counts = group.counts.as<CheckCounts>();
+  return absl::OkStatus();
+}
+
 absl::Status StandInModel::Forward(const Step& step, absl::Span<const ModelInput> batch) {
-  RETURN_IF_ERROR(ListRows(step, batch));
-  pass_.step = std::max(pass_.step + 1, 1U);
-  for (size_t first = 0; first < rows_.size(); first += kPieceRows) {
+  prefixes_.clear();
+  for (const ModelInput& input : batch) {
+    for (const absl::Span<const Token> tokens : {input.reused, input.fresh}) {
+      for (const Token token : tokens)
+        prefixes_.push_back(*input.prefix = Mix(*input.prefix ^ token));
+    }
+  }
+  size_t most_rows = 1;
+  for (Group& group : groups_) {
+    RETURN_IF_ERROR(group.rows.List(step, batch, prefixes_));
+    group.pass.step = std::max(group.pass.step + 1, 1U);
+    most_rows = std::max(most_rows, group.rows.rows().size());
+  }
+  const size_t piece_rows = kPieceRows / groups_.size();
+  for (size_t first = 0; first < most_rows; first += piece_rows) {
     if (in_flight_.size() == kMaxPiecesInFlight) RETURN_IF_ERROR(AwaitOldest());
     const int64_t ring_begin = ring_end_;
-    RETURN_IF_ERROR(RunPiece(step, absl::MakeConstSpan(rows_).subspan(first, kPieceRows)));
+    RETURN_IF_ERROR(RunPiece(step, first, piece_rows));
     ASSIGN_OR_RETURN(Event end, device().Record(stream_));
     in_flight_.push_back({ring_begin, std::move(end)});
   }
   return absl::OkStatus();
 }
 
-// Reused tokens are found through the page tables, as attention finds them, and fresh ones through
-// the slots.
-absl::Status StandInModel::ListRows(const Step& step, absl::Span<const ModelInput> batch) {
-  slots_.resize(step.tokens());
-  RETURN_IF_ERROR(step.FillSlots(absl::MakeSpan(slots_)));
-  if (std::ranges::any_of(batch, [](const ModelInput& input) { return !input.reused.empty(); })) {
-    table_offsets_.resize(step.rows() + 1);
-    table_pages_.resize(step.total_pages());
-    RETURN_IF_ERROR(
-        step.FillPageTablesCsr(absl::MakeSpan(table_offsets_), absl::MakeSpan(table_pages_)));
-  }
-
-  const uint32_t page_size = pool_.geometry().page_size();
-  const int32_t* slot = slots_.data();
-  rows_.clear();
-  for (size_t row = 0; row < batch.size(); ++row) {
-    uint64_t prefix = *batch[row].prefix;
-    for (uint32_t position = 0; const Token token : batch[row].reused) {
-      prefix = Mix(prefix ^ token);
-      const PageId page = table_pages_[table_offsets_[row] + position / page_size];
-      rows_.push_back({prefix, page, position++ % page_size, true});
+absl::Status StandInModel::RunPiece(const Step& step, size_t first, size_t count) {
+  bool is_decode = true;
+  for (Group& group : groups_) {
+    const absl::Span<const TokenRow> all = group.rows.rows();
+    const absl::Span<const TokenRow> rows = all.subspan(std::min(first, all.size()), count);
+    group.pass.row_count = rows.size();
+    if (rows.size() <= ModelPass::kInlineRows) {
+      group.pass.rows = nullptr;
+      std::ranges::copy(rows, group.pass.inline_rows);
+    } else {
+      ASSIGN_OR_RETURN(group.pass.rows, Upload(rows));
     }
-    for (const Token token : batch[row].fresh) {
-      prefix = Mix(prefix ^ token);
-      rows_.push_back({prefix, static_cast<PageId>(*slot / page_size), *slot % page_size, false});
-      ++slot;
-    }
-    *batch[row].prefix = prefix;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status StandInModel::RunPiece(const Step& step, absl::Span<const TokenRow> rows) {
-  pass_.row_count = rows.size();
-  if (rows.size() <= ModelPass::kInlineRows) {
-    pass_.rows = nullptr;
-    std::ranges::copy(rows, pass_.inline_rows);
-  } else {
-    ASSIGN_OR_RETURN(pass_.rows, Upload(rows));
+    is_decode &= rows.size() <= kDecodeRows &&
+                 std::ranges::none_of(rows, [](const TokenRow& row) { return row.check; });
   }
 
-  if (rows.size() <= kDecodeRows &&
-      std::ranges::none_of(rows, [](const TokenRow& row) { return row.check; })) {
+  if (is_decode) {
     RETURN_IF_ERROR(step.Wait(stream_));
-    return Launch(-1);
+    for (int group = 0; group < std::ssize(groups_); ++group) RETURN_IF_ERROR(Launch(group, -1));
+    return absl::OkStatus();
   }
-  for (int layer = 0; layer < pool_.geometry().layers(); ++layer) {
-    RETURN_IF_ERROR(step.WaitLayer(layer, stream_));
-    RETURN_IF_ERROR(Launch(layer));
+  for (int layer = 0; layer < model_.layers(); ++layer) {
+    for (const LayerPlace place : model_.PlacesOf(layer)) {
+      // A layer that shares another's pages writes none.
+      if (model_.groups()[place.group].layers[place.layer] != layer) continue;
+      RETURN_IF_ERROR(step.WaitLayer(layer, stream_));
+      RETURN_IF_ERROR(Launch(place.group, place.layer));
+    }
   }
   return absl::OkStatus();
 }
@@ -167,10 +163,12 @@ absl::StatusOr<const TokenRow*> StandInModel::Upload(absl::Span<const TokenRow> 
   return on_device;
 }
 
-absl::Status StandInModel::Launch(int layer) {
-  pass_.first_plane = layer < 0 ? 0 : layer_starts_[layer];
-  pass_.plane_count =
-      (layer < 0 ? layer_starts_.back() : layer_starts_[layer + 1]) - pass_.first_plane;
+absl::Status StandInModel::Launch(int group, int layer) {
+  ModelPass& pass = groups_[group].pass;
+  if (pass.row_count == 0) return absl::OkStatus();
+  const std::vector<int>& starts = groups_[group].layer_starts;
+  pass.first_plane = layer < 0 ? 0 : starts[layer];
+  pass.plane_count = (layer < 0 ? starts.back() : starts[layer + 1]) - pass.first_plane;
 
   Event start;
   if (timeline_ != nullptr) {
@@ -178,22 +176,27 @@ absl::Status StandInModel::Launch(int layer) {
   }
   if (device().is_cuda()) {
 #ifdef KVTIER_HAVE_CUDA
-    RETURN_IF_ERROR(FromCuda(LaunchCudaModel(pass_, widest_row_bytes_, stream_.native())));
+    RETURN_IF_ERROR(
+        FromCuda(LaunchCudaModel(pass, groups_[group].widest_row_bytes, stream_.native())));
 #endif
   } else {
-    RETURN_IF_ERROR(device().Enqueue(stream_, [pass = pass_] { RunOnCpu(pass); }));
+    RETURN_IF_ERROR(device().Enqueue(stream_, [pass] { RunOnCpu(pass); }));
   }
   if (timeline_ != nullptr) {
     ASSIGN_OR_RETURN(Event end, device().Record(stream_));
-    timeline_->AddCompute(layer < 0 ? "all layers" : absl::StrCat("layer ", layer), pass_.row_count,
-                          std::move(start), std::move(end));
+    timeline_->AddCompute(
+        layer < 0 ? "all layers" : absl::StrCat("layer ", model_.groups()[group].layers[layer]),
+        pass.row_count, std::move(start), std::move(end));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<CheckCounts> StandInModel::ReadCounts() const {
-  CheckCounts counts{};
-  RETURN_IF_ERROR(device().Copy(&counts, counts_.data(), sizeof(counts), stream_));
+absl::StatusOr<std::vector<CheckCounts>> StandInModel::ReadCounts() const {
+  std::vector<CheckCounts> counts(groups_.size());
+  for (size_t i = 0; i < counts.size(); ++i) {
+    RETURN_IF_ERROR(
+        device().Copy(&counts[i], groups_[i].counts.data(), sizeof(CheckCounts), stream_));
+  }
   RETURN_IF_ERROR(device().Synchronize(stream_));
   return counts;
 }

@@ -6,39 +6,30 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "kvtier/device_pool.h"
-#include "kvtier/step.h"
+#include "kvtier/kv_cache.h"
+#include "replay/group_rows.h"
 #include "replay/model_kernel.h"
 #include "replay/timeline.h"
 
 namespace kvtier::tools::replay {
 
-// One sequence's part of a step.
-struct ModelInput {
-  // Tokens that the cache claims to have, from the sequence's start. Only its first step has any.
-  absl::Span<const Token> reused;
-  absl::Span<const Token> fresh;
-  // The hash of the sequence's earlier tokens, 0 at its start, which the model carries forward.
-  uint64_t* prefix = nullptr;
-};
-
-// Stands in for a transformer. It writes KV that depends on the whole prefix, the plane and the
-// place in the row, and compares each reused byte with what it would have written. It knows the
-// tokens only, not the cache's keys.
+// Stands in for a transformer. It writes KV and states that depend on the whole prefix, the plane
+// and the place in the row, and compares each reused byte with what it would have written. It knows
+// the tokens only, not the cache's keys.
 //
 // All of that runs on one stream, each layer behind that layer's wait and nothing else. The host
 // waits only for work that is many steps old, so a missing wait shows as wrong bytes.
 class StandInModel {
  public:
   // `timeline` may be null. It and `stream` must outlive the model.
-  static absl::StatusOr<StandInModel> Create(const DevicePool& pool, Stream stream,
+  static absl::StatusOr<StandInModel> Create(const KvCache& cache, Stream stream,
                                              Timeline* timeline);
 
   // Queues the forward pass. `batch` is in the order of the step's rows.
   absl::Status Forward(const Step& step, absl::Span<const ModelInput> batch);
 
-  // Waits for the stream.
-  absl::StatusOr<CheckCounts> ReadCounts() const;
+  // Waits for the stream. One for each layer group.
+  absl::StatusOr<std::vector<CheckCounts>> ReadCounts() const;
 
  private:
   // Queued work. It reads the ring from `ring_begin` on, counted in rows and never wrapped.
@@ -47,31 +38,41 @@ class StandInModel {
     Event end;
   };
 
-  StandInModel(DevicePool pool, Stream stream, Timeline* timeline)
-      : pool_(std::move(pool)), stream_(stream), timeline_(timeline) {}
+  // One layer group's planes, and its part of the step that is being queued.
+  struct Group {
+    GroupRows rows;
+    // The planes of its layer i are `layer_starts[i]` to `layer_starts[i + 1] - 1`.
+    std::vector<int> layer_starts{};
+    int64_t widest_row_bytes = 0;
+    Buffer planes{};
+    Buffer wrong_in_step{};
+    Buffer counts{};
+    ModelPass pass{};
+  };
 
-  const Device& device() const { return pool_.device(); }
+  StandInModel(const KvCache& cache, Stream stream, Timeline* timeline)
+      : model_(cache.model()),
+        device_(cache.device_pool().device()),
+        stream_(stream),
+        timeline_(timeline) {}
+
+  const Device& device() const { return device_; }
   template <typename T>
   absl::StatusOr<Buffer> ToDevice(const std::vector<T>& values) const;
 
-  absl::Status ListRows(const Step& step, absl::Span<const ModelInput> batch);
-  absl::Status RunPiece(const Step& step, absl::Span<const TokenRow> rows);
+  absl::Status AddGroup(const DevicePool& pool);
+  // Runs up to `count` of each group's rows, from `first`.
+  absl::Status RunPiece(const Step& step, size_t first, size_t count);
   absl::Status AwaitOldest();
   absl::StatusOr<const TokenRow*> Upload(absl::Span<const TokenRow> rows);
-  // `layer` is -1 for all layers.
-  absl::Status Launch(int layer);
+  // `layer` is the group's own, or -1 for all.
+  absl::Status Launch(int group, int layer);
 
-  DevicePool pool_;
+  ModelGeometry model_;
+  Device device_;
   Stream stream_;
   Timeline* timeline_;
-
-  // The planes of layer i are `layer_starts_[i]` to `layer_starts_[i + 1] - 1`.
-  std::vector<int> layer_starts_;
-  int64_t widest_row_bytes_ = 0;
-  Buffer planes_;
-  Buffer wrong_in_step_;
-  Buffer counts_;
-  ModelPass pass_{};
+  std::vector<Group> groups_;
 
   // The same ring of rows in pinned and in device memory.
   Buffer host_ring_;
@@ -79,11 +80,8 @@ class StandInModel {
   int64_t ring_end_ = 0;
   std::deque<InFlight> in_flight_;
 
-  // Kept between steps for their capacity.
-  std::vector<TokenRow> rows_;
-  std::vector<int32_t> slots_;
-  std::vector<int32_t> table_offsets_;
-  std::vector<PageId> table_pages_;
+  // Kept between steps for its capacity.
+  std::vector<uint64_t> prefixes_;
 };
 
 }  // namespace kvtier::tools::replay

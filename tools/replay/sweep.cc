@@ -8,7 +8,9 @@
 #include "common/errors.h"
 #include "kvtier/page_hasher.h"
 #include "replay/conversations.h"
+#include "replay/pool_sizes.h"
 #include "replay/progress.h"
+#include "replay/sweep_pool.h"
 
 namespace kvtier::tools::replay {
 namespace {
@@ -27,33 +29,36 @@ struct KeyedRequest {
 
 struct Trial {
   Routing routing;
-  std::vector<PageIndex> pools;
+  std::vector<SweepPool> pools{};
   int64_t hit_pages = 0;
 
   absl::Status Play(const KeyedRequest& request) {
     const int64_t turn = routing == Routing::kSticky ? request.conversation : request.number;
-    PageIndex& index = pools[turn % pools.size()];
-    const absl::Span<const PageKey> keys = request.keys;
-    const int64_t held = index.Hold(keys).size();
-    hit_pages += std::min(held, request.matchable);
-    ASSIGN_OR_RETURN(const Reservation fresh, index.Reserve(keys));
-    RETURN_IF_ERROR(index.Publish(fresh.keys));
-    index.Touch(keys);
-    return index.Release(keys.first(held));
+    ASSIGN_OR_RETURN(const int64_t hit,
+                     pools[turn % pools.size()].Play(request.keys, request.matchable));
+    hit_pages += hit;
+    return absl::OkStatus();
   }
 };
 
-// Divides `whole.pages` among the pools, as evenly as they go.
-absl::StatusOr<Trial> CreateTrial(Routing routing, int64_t pools, const PageIndexOptions& whole) {
-  if (whole.pages < pools) {
-    return BadInput(whole.pages, " pages are fewer than one for each of ", pools, " replicas");
+// Each group's pages, which are all 0 in a pool that is too small for one state.
+std::vector<int64_t> Shares(const Model& model, const SweepResult& sweep, int64_t pages) {
+  return DivideHost(model, pages, sweep.sequence_tokens)
+      .value_or(std::vector<int64_t>(model.geometry.groups().size()));
+}
+
+// Divides `pages` among the replicas, as evenly as they go.
+absl::StatusOr<Trial> CreateTrial(const Model& model, const SweepResult& sweep,
+                                  const SweepResult::Curve& curve, int64_t pages) {
+  const int64_t pools = curve.routing == Routing::kShared ? 1 : sweep.replicas;
+  if (pages < pools) {
+    return BadInput(pages, " pages are fewer than one for each of ", pools, " replicas");
   }
-  Trial trial{routing};
+  Trial trial{curve.routing};
   for (int64_t i = 0; i < pools; ++i) {
-    PageIndexOptions share = whole;
-    share.pages = whole.pages / pools + (i < whole.pages % pools);
-    ASSIGN_OR_RETURN(PageIndex index, PageIndex::Create(share));
-    trial.pools.push_back(std::move(index));
+    const std::vector<int64_t> shares = Shares(model, sweep, pages / pools + (i < pages % pools));
+    ASSIGN_OR_RETURN(SweepPool pool, SweepPool::Create(model.geometry, shares, curve.policy));
+    trial.pools.push_back(std::move(pool));
   }
   return trial;
 }
@@ -102,7 +107,8 @@ const char* NameOf(Routing routing) {
   return routing == Routing::kRoundRobin ? "round-robin" : "sticky";
 }
 
-absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geometry) {
+absl::StatusOr<SweepResult> Sweep(const Options& options, const Model& model) {
+  const ModelGeometry& geometry = model.geometry;
   ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
                    OpenWorkload(options.workload, kChatTokens));
   ASSIGN_OR_RETURN(const PageHasher hasher, PageHasher::Create({.model = options.model}, geometry));
@@ -110,34 +116,46 @@ absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geom
   SweepResult result{.workload = workload->name(), .replicas = options.replicas.value_or(0)};
   std::vector<int64_t>& sizes = result.host_pages;
   for (const PoolSize& size : options.sweep) {
-    ASSIGN_OR_RETURN(sizes.emplace_back(), At("--sweep", size.InPages(geometry.page_bytes())));
+    ASSIGN_OR_RETURN(sizes.emplace_back(), At("--sweep", size.InPages(model.page_bytes())));
+    if (model.geometry.groups().size() > 1 &&
+        sizes.back() > kMostDividedBytes / model.page_bytes()) {
+      return BadInput("--sweep: a size is above the limit of ", FormatBytes(kMostDividedBytes),
+                      " for a model with several layer groups");
+    }
   }
   std::sort(sizes.begin(), sizes.end());
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  ASSIGN_OR_RETURN(result.sequence_tokens, SequenceTokens(options, model, *workload));
+  for (const int64_t pages : sizes) {
+    result.group_pages.push_back(Shares(model, result, pages));
+  }
 
   std::vector<Trial> trials;
   for (const EvictionPolicy policy : {EvictionPolicy::kLru, EvictionPolicy::kLearned}) {
     if (options.eviction.value_or(policy) != policy) continue;
     for (const Routing routing : {Routing::kShared, Routing::kRoundRobin, Routing::kSticky}) {
-      const int64_t pools = routing == Routing::kShared ? 1 : result.replicas;
-      if (pools == 0) continue;
+      if (routing != Routing::kShared && result.replicas == 0) continue;
       result.curves.push_back({policy, routing});
       for (const int64_t pages : sizes) {
-        const PageIndexOptions whole{
-            .pages = pages, .page_size = geometry.page_size(), .eviction = policy};
-        ASSIGN_OR_RETURN(Trial trial, At("--sweep", CreateTrial(routing, pools, whole)));
+        ASSIGN_OR_RETURN(Trial trial,
+                         At("--sweep", CreateTrial(model, result, result.curves.back(), pages)));
         trials.push_back(std::move(trial));
       }
     }
   }
 
-  Conversations conversations(options.workload.block_tokens);
+  Conversations conversations(options.workload.block_tokens.value_or(kDefaultBlockTokens));
   for (Progress progress;;) {
     ASSIGN_OR_RETURN(const std::vector<KeyedRequest> batch,
                      ReadBatch(*workload, hasher, geometry.page_size(), conversations, result));
     if (batch.empty()) break;
     RETURN_IF_ERROR(PlayBatch(batch, trials));
     progress.Update(workload->fraction_done(), result.requests);
+  }
+  result.notes = workload->notes();
+  if (result.group_pages[0][0] == 0) {
+    result.notes.warnings.push_back(absl::StrCat(
+        "sizes too small for one state of ", FormatBytes(model.state_bytes()), " have no hits"));
   }
   result.conversations = conversations.count();
   for (size_t i = 0; i < trials.size(); ++i) {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kvtier/geometry.h"
 #include "kvtier/page_index.h"
+#include "replay/model.h"
 #include "replay/options.h"
 
 namespace kvtier::tools::replay {
@@ -25,6 +25,8 @@ struct SweepResult {
   };
 
   std::string workload;
+  WorkloadNotes notes{};
+  int64_t sequence_tokens = 0;
   int64_t requests = 0;
   int64_t input_tokens = 0;
   // Both are 0 without --replicas.
@@ -32,6 +34,8 @@ struct SweepResult {
   int64_t conversations = 0;
   // Of all pools together. Ascending, and each once.
   std::vector<int64_t> host_pages;
+  // For each of those, the shared pool's in each layer group.
+  std::vector<std::vector<int64_t>> group_pages;
   // By policy, and then by routing.
   std::vector<Curve> curves;
 
@@ -40,8 +44,8 @@ struct SweepResult {
   }
 };
 
-// Plays the workload, one request at a time, through a PageIndex for each host size, policy and
+// Plays the workload, one request at a time, through a SweepPool for each host size, policy and
 // replica.
-absl::StatusOr<SweepResult> Sweep(const Options& options, const KvGeometry& geometry);
+absl::StatusOr<SweepResult> Sweep(const Options& options, const Model& model);
 
 }  // namespace kvtier::tools::replay

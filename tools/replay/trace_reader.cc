@@ -1,108 +1,152 @@
 #include <algorithm>
-#include <limits>
+#include <deque>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
+#include "absl/container/flat_hash_map.h"
 #include "common/errors.h"
-#include "common/quantity.h"
-#include "replay/document.h"
 #include "replay/files.h"
 #include "replay/mix.h"
+#include "replay/sessions.h"
+#include "replay/trace_rows.h"
 #include "replay/workload.h"
 
 namespace kvtier::tools::replay {
 namespace {
 
-absl::StatusOr<Field> Require(const Document& line, const std::string& key) {
-  ASSIGN_OR_RETURN(const std::optional<Field> field, line.Find(line.root(), key));
-  if (!field) return line.Error(line.root(), absl::StrCat(key, " is missing"));
-  return *field;
-}
+// TypicalTokens looks at this many rows.
+constexpr size_t kSampleRows = 1000;
 
-absl::StatusOr<int64_t> ReadLength(const Document& line, const std::string& key, int64_t low) {
-  ASSIGN_OR_RETURN(const Field field, Require(line, key));
-  return line.Whole(field, low, kMaxTokens);
-}
-
-// Ids are often hashes, signed or not.
-absl::StatusOr<uint64_t> ReadBlockId(const Document& line, const nlohmann::json& value) {
-  if (uint64_t id = 0; absl::SimpleAtoi(TextOf(value), &id)) return id;
-  using Limits = std::numeric_limits<int64_t>;
-  return line.Whole({"an id in hash_ids", &value, line.root().line}, Limits::min(), Limits::max());
-}
-
+// Turns a trace's rows into requests.
 class TraceReader : public Workload {
  public:
-  TraceReader(LineReader reader, WorkloadOptions options)
-      : reader_(std::move(reader)), options_(std::move(options)) {}
+  TraceReader(internal::LineReader lines, const WorkloadOptions& options)
+      : reader_(std::move(lines), options), options_(options) {}
 
   absl::StatusOr<std::optional<Request>> Next() override {
     if (requests_ == options_.limit) return std::nullopt;
-    std::string text;
-    do {
-      ASSIGN_OR_RETURN(const bool found, reader_.Next(text));
-      if (!found && requests_ == 0) return BadInput(reader_.name(), " holds no requests");
-      if (!found) return std::nullopt;
-      absl::StripAsciiWhitespace(&text);
-    } while (text.empty() || text.starts_with("#") || text.starts_with("//"));
-    if (text.starts_with("[")) {
-      return BadInput(reader_.name(), ":", reader_.line_number(), ": a JSON array, but a trace ",
-                      "has one object a line; jq -c '.[]' converts it");
-    }
-
-    const absl::StatusOr<Document> line =
-        Document::Parse(std::move(text), reader_.name(), reader_.line_number());
-    if (!line.ok()) return BadInput(line.status().message(), " (a trace has one object a line)");
+    RETURN_IF_ERROR(ReadAhead(1));
+    if (ahead_.empty()) return std::nullopt;
+    const TraceRow row = std::move(ahead_.front());
+    ahead_.pop_front();
     ++requests_;
-    return ToRequest(*line);
+    if (row.timestamp && row.timestamp < std::exchange(last_timestamp_, row.timestamp)) {
+      reader_.Warn(row.line, "timestamp goes back; requests are played in the file's order");
+    }
+    return ToRequest(row);
+  }
+
+  absl::StatusOr<int64_t> TypicalTokens() override {
+    const size_t wanted = std::min<int64_t>(kSampleRows, options_.limit.value_or(kSampleRows));
+    RETURN_IF_ERROR(ReadAhead(wanted));
+    const int64_t count = std::min(wanted, ahead_.size());
+    absl::flat_hash_map<std::string, int64_t> so_far;
+    int64_t total = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const TraceRow& row = ahead_[i];
+      total += row.input_length;
+      if (!IsTurn(row)) continue;
+      total += so_far[row.session];
+      so_far[row.session] += row.input_length + row.output_length;
+    }
+    return std::min(total / count, kMaxTokens);
   }
 
   double fraction_done() const override {
     const double of_limit = options_.limit ? static_cast<double>(requests_) / *options_.limit : -1;
-    return std::max(of_limit, reader_.fraction_read());
+    const double played = requests_ / std::max<double>(requests_ + ahead_.size(), 1);
+    const double read = reader_.lines().fraction_read();
+    return std::max(of_limit, read < 0 ? read : read * played);
   }
 
-  std::string name() const override { return BaseName(reader_.name()); }
+  std::string name() const override { return BaseName(reader_.lines().name()); }
+
+  WorkloadNotes notes() const override { return {form_, reader_.warnings()}; }
 
  private:
-  absl::StatusOr<Request> ToRequest(const Document& line) const {
-    Request request{.origin = absl::StrCat(reader_.name(), ":", reader_.line_number())};
-    ASSIGN_OR_RETURN(request.prompt_tokens, ReadLength(line, "input_length", 1));
-    if (!options_.prompts_only) {
-      ASSIGN_OR_RETURN(request.output_tokens, ReadLength(line, "output_length", 0));
+  // A run of tokens, for AppendText.
+  struct Text {
+    uint64_t seed;
+    int64_t count;
+  };
+  struct Conversation {
+    int64_t number = 0;
+    std::vector<Text> history{};
+  };
+
+  bool IsTurn(const TraceRow& row) const {
+    return form_ == SessionForm::kTurns && !row.session.empty();
+  }
+
+  // False at the end of the file.
+  absl::StatusOr<bool> ReadRow() {
+    ASSIGN_OR_RETURN(std::optional<TraceRow> row, reader_.Next());
+    if (!row) return false;
+    if (!options_.sessions) RETURN_IF_ERROR(clues_.Add(*row, reader_));
+    ahead_.push_back(*std::move(row));
+    return true;
+  }
+
+  // Until `rows` are waiting, and it is known what their sessions are.
+  absl::Status ReadAhead(size_t rows) {
+    for (bool more = true; more && ahead_.size() < rows;) {
+      ASSIGN_OR_RETURN(more, ReadRow());
+      if (!more || form_ || ahead_.back().session.empty()) continue;
+      while (more && !clues_.shows_labels()) {
+        ASSIGN_OR_RETURN(more, ReadRow());
+      }
+      form_ = clues_.shows_labels() ? SessionForm::kLabels : SessionForm::kTurns;
+      if (form_ == SessionForm::kTurns) InterleaveTurns(ahead_);
     }
-    ASSIGN_OR_RETURN(const Field ids, Require(line, "hash_ids"));
-    if (!ids.value->is_array()) return line.Error(ids, "hash_ids must be a list");
-    const int64_t block = options_.block_tokens;
-    const int64_t blocks = (request.prompt_tokens + block - 1) / block;
-    if (ids.value->size() != blocks) {
-      return line.Error(
-          ids, absl::StrCat("hash_ids has ", ids.value->size(), " ids, but an input_length of ",
-                            request.prompt_tokens, " needs ", blocks, ", one for each ", block,
-                            " tokens (see --trace-block)"));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Request> ToRequest(const TraceRow& row) {
+    Request request{.origin = reader_.Place(row.line)};
+    Conversation alone;
+    Conversation& conversation = IsTurn(row) ? conversations_[row.session] : alone;
+    std::vector<Text>& texts = conversation.history;
+    if (form_ == SessionForm::kTurns) {
+      if (texts.empty()) conversation.number = conversations_begun_++;
+      request.conversation = conversation.number;
+      request.awaits_answer = !texts.empty();
     }
 
-    request.tokens.reserve(request.prompt_tokens + request.output_tokens);
-    for (const nlohmann::json& value : *ids.value) {
-      ASSIGN_OR_RETURN(const uint64_t id, ReadBlockId(line, value));
-      AppendText(id, std::min<int64_t>(block, request.prompt_tokens - request.tokens.size()),
-                 request.tokens);
+    int64_t left = row.input_length;
+    for (const uint64_t id : row.ids) {
+      texts.push_back({id, std::min(left, row.block_tokens)});
+      left -= texts.back().count;
     }
-    // A trace does not say which later prompts repeat an answer, so each is unlike all others.
-    AppendText(Mix(~requests_), request.output_tokens - 1, request.tokens);
+    // What has no id, and the answer, are unlike all other text.
+    if (left > 0) texts.push_back({Mix(Mix(~requests_)), left});
+    for (const Text& text : texts) request.prompt_tokens += text.count;
+    if (request.prompt_tokens > kMaxTokens) {
+      return BadInput(request.origin, ": the turns of this session_id add up to more tokens than ",
+                      "the limit of ", kMaxTokens);
+    }
+    request.output_tokens = options_.prompts_only ? 0 : row.output_length;
+    request.tokens.reserve(request.prompt_tokens + request.output_tokens);
+    for (const Text& text : texts) AppendText(text.seed, text.count, request.tokens);
+    texts.push_back({Mix(~requests_), row.output_length});
+    AppendText(texts.back().seed, request.output_tokens - 1, request.tokens);
     return request;
   }
 
-  LineReader reader_;
+  RowReader reader_;
   WorkloadOptions options_;
+  SessionClues clues_;
+  // Unset until a row has a session_id.
+  std::optional<SessionForm> form_;
+  std::deque<TraceRow> ahead_;
+  absl::flat_hash_map<std::string, Conversation> conversations_;
+  int64_t conversations_begun_ = 0;
+  std::optional<double> last_timestamp_;
   int64_t requests_ = 0;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Workload>> OpenTrace(const WorkloadOptions& options) {
-  ASSIGN_OR_RETURN(LineReader reader, LineReader::Open(options.trace));
-  return std::make_unique<TraceReader>(std::move(reader), options);
+  ASSIGN_OR_RETURN(internal::LineReader lines, internal::LineReader::Open(options.trace));
+  return std::make_unique<TraceReader>(std::move(lines), options);
 }
 
 }  // namespace kvtier::tools::replay

@@ -14,6 +14,13 @@ namespace kvtier::tools::replay {
 
 // The most tokens in a prompt, and in an answer.
 inline constexpr int64_t kMaxTokens = 1 << 24;
+inline constexpr int64_t kDefaultBlockTokens = 512;
+
+// What the rows of a trace that share a session_id are.
+enum class SessionForm {
+  kTurns,   // each holds only its new tokens, and follows the earlier inputs and answers
+  kLabels,  // whole prompts
+};
 
 struct Request {
   // The prompt, then the generated tokens that get KV. The last generated token is never fed
@@ -25,6 +32,8 @@ struct Request {
   std::string origin;
   // Numbered from 0 as they begin, if the workload knows.
   std::optional<int64_t> conversation;
+  // Its prompt holds the answer to its conversation's previous request, which must end first.
+  bool awaits_answer = false;
 
   absl::Span<const int32_t> prompt() const { return absl::MakeSpan(tokens).first(prompt_tokens); }
 };
@@ -33,9 +42,18 @@ struct WorkloadOptions {
   // A file, "-" for standard input, or empty for generated chats.
   std::string trace;
   // The tokens that one of a trace's hash ids stands for.
-  int64_t block_tokens = 512;
+  std::optional<int64_t> block_tokens;
+  // Unset to tell from the trace.
+  std::optional<SessionForm> sessions;
   std::optional<int64_t> limit;
   bool prompts_only = false;
+};
+
+// How a workload was read.
+struct WorkloadNotes {
+  // Unset if no session_id was looked at.
+  std::optional<SessionForm> sessions{};
+  std::vector<std::string> warnings{};
 };
 
 // Requests in the order of their arrival, made one at a time.
@@ -45,9 +63,13 @@ class Workload {
 
   // Nothing at the end.
   virtual absl::StatusOr<std::optional<Request>> Next() = 0;
+  // The mean length of the first prompts. Call it before Next.
+  virtual absl::StatusOr<int64_t> TypicalTokens() = 0;
   // From 0 to 1, or negative if unknown.
   virtual double fraction_done() const = 0;
   virtual std::string name() const = 0;
+  // So far.
+  virtual WorkloadNotes notes() const { return {}; }
 };
 
 // The longest that a generated chat gets.

@@ -1,15 +1,16 @@
-#include "replay/document.h"
+#include "text/document.h"
 
 #include <algorithm>
 #include <sstream>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "common/errors.h"
-#include "common/quantity.h"
+#include "core/status.h"
+#include "text/whole_number.h"
 
-namespace kvtier::tools::replay {
+namespace kvtier::internal {
 namespace {
 
 using Json = nlohmann::json;
@@ -132,9 +133,15 @@ absl::string_view TextOf(const Json& value) {
   return value.is_string() ? value.get_ref<const std::string&>() : absl::string_view();
 }
 
+std::string Quoted(absl::string_view text) {
+  constexpr size_t kLength = 40;
+  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLength)),
+                      text.size() > kLength ? "...\"" : "\"");
+}
+
 absl::StatusOr<Document> Document::Parse(std::string text, std::string file, int64_t first_line) {
   Document document(std::move(file));
-  RETURN_IF_ERROR(Reader(document, QuoteNonFinite(std::move(text)), first_line).Read());
+  KVTIER_RETURN_IF_ERROR(Reader(document, QuoteNonFinite(std::move(text)), first_line).Read());
   if (!document.root_.is_object()) {
     return document.Error(document.root(), "expected a JSON object, in braces");
   }
@@ -162,12 +169,12 @@ absl::StatusOr<int64_t> Document::Whole(const Field& field, int64_t low, int64_t
   if (whole && *whole >= low && *whole <= high) return *whole;
   return Error(
       field,
-      absl::StrCat(field.name, " is ", field.value->is_string() ? Excerpt(text) : "not a number",
+      absl::StrCat(field.name, " is ", field.value->is_string() ? Quoted(text) : "not a number",
                    "; it must be a whole number from ", low, " to ", high, ", with no separators"));
 }
 
 absl::Status Document::Error(const Field& field, absl::string_view cause) const {
-  return BadInput(file_, ":", field.line, ": ", cause);
+  return InvalidArgument(file_, ":", field.line, ": ", cause);
 }
 
-}  // namespace kvtier::tools::replay
+}  // namespace kvtier::internal

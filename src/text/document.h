@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace kvtier::tools::replay {
+namespace kvtier::internal {
 
 // A value of a Document, with the name and the line that a message gives it.
 struct Field {
@@ -23,10 +23,13 @@ struct Field {
 // The spelling of a number, a string or a boolean, which are read alike. Empty for anything else.
 absl::string_view TextOf(const nlohmann::json& value);
 
+// The start of `text`, in quotes, for a message.
+std::string Quoted(absl::string_view text);
+
 // A JSON object from a file. Every error starts with the file's name and a line.
 class Document {
  public:
-  // `text` is ASCII and starts on `first_line`. Comments are allowed, and so are NaN and Infinity
+  // `text` starts on `first_line`. Comments are allowed, and so are NaN and Infinity
   // as Python writes them.
   static absl::StatusOr<Document> Parse(std::string text, std::string file, int64_t first_line);
 
@@ -58,4 +61,4 @@ class Document {
   std::deque<nlohmann::json> repeats_;
 };
 
-}  // namespace kvtier::tools::replay
+}  // namespace kvtier::internal
