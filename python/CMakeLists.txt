@@ -17,7 +17,8 @@ find_package(nanobind CONFIG REQUIRED)
 # These only declare classes and pass calls on, so they are built for a quick compile. They are
 # linked last: of an inline function the linker keeps the first copy.
 set(declarations bindings/cache.cc bindings/host_cache.cc bindings/keys.cc
-  bindings/model_geometry.cc bindings/pools.cc bindings/stores.cc bindings/transfers.cc)
+  bindings/model_geometry.cc bindings/pools.cc bindings/stores.cc bindings/transfers.cc
+  bindings/model_config.cc)
 set_source_files_properties(${declarations} PROPERTIES COMPILE_OPTIONS -O0)
 nanobind_add_module(kvtier-python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/cache_ops.cc bindings/arguments.cc bindings/interpreter.cc bindings/lifetimes.cc

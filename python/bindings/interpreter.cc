@@ -78,6 +78,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   python::BindCacheOps(module);
   python::BindPools(module);
   python::BindModelGeometry(module);
+  python::BindModelConfig(module);
   python::BindTransfers(module);
   python::BindKeys(module);
   python::BindStores(module);

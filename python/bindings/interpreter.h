@@ -19,6 +19,7 @@ void BindLifetimes(nb::module_& module);
 void BindCacheOps(nb::module_& module);
 void BindPools(nb::module_& module);
 void BindModelGeometry(nb::module_& module);
+void BindModelConfig(nb::module_& module);
 void BindTransfers(nb::module_& module);
 void BindKeys(nb::module_& module);
 void BindStores(nb::module_& module);

@@ -17,12 +17,6 @@ using nb::literals::operator""_a;
 const std::initializer_list<const char*> kRoles = {"key", "value", "latent", "other"};
 const std::initializer_list<const char*> kDeviceLayouts = {"token_major", "head_major", "blocked"};
 
-DType ReadDType(nb::handle dtype) {
-  const std::string name(absl::StripPrefix(nb::str(dtype).c_str(), "torch."));
-  return static_cast<DType>(
-      Choose("dtype", name, {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"}));
-}
-
 HostLayout ReadHostLayout(const std::string& layout) {
   return static_cast<HostLayout>(
       Choose("layout", layout, {"page_major", "layer_first", "page_first", "page_first_direct"}));
@@ -376,6 +370,12 @@ void BindHostPool(nb::module_& module) {
 }
 
 }  // namespace
+
+DType ReadDType(nb::handle dtype, const char* argument) {
+  const std::string name(absl::StripPrefix(nb::str(dtype).c_str(), "torch."));
+  return static_cast<DType>(
+      Choose(argument, name, {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"}));
+}
 
 void BindPools(nb::module_& module) {
   module.def("_read_bytes", ReadBytes);

@@ -35,6 +35,7 @@ from kvtier._errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
+from kvtier._model_config import read_model_config
 from kvtier._records import (
     CacheEvent,
     CacheEvents,
@@ -113,6 +114,7 @@ __all__ = [
     "devices",
     "open_disk_store",
     "open_store",
+    "read_model_config",
     "stack_stores",
 ]
 

@@ -471,6 +471,9 @@ class PageStore(Closable):
     ) -> None: ...
     def erase(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> None: ...
 
+def _read_model_config(
+    source: str, is_path: bool, page_size: int, ranks: int, kv_dtype: object, state_dtype: object, /
+) -> ModelGeometry: ...
 def open_store(url: str) -> PageStore:
     """Blocks to open "file:///DIR?size=20GiB", "redis://HOST:PORT" or, with TLS, "rediss://...".
 
