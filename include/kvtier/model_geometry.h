@@ -61,7 +61,7 @@ struct Budget {
   int64_t device_bytes = 0;
   int64_t host_bytes = 0;
   // The length of a typical sequence. The shorter, the more goes to windows and states.
-  int64_t sequence_tokens = 8192;
+  int64_t sequence_tokens = 16384;
   // The most new tokens in one step, for which each window needs room on the device.
   int64_t step_tokens = 2048;
 };

@@ -326,7 +326,7 @@ class ModelGeometry:
         *,
         device_bytes: _Size = 0,
         host_bytes: _Size = 0,
-        sequence_tokens: int = 8192,
+        sequence_tokens: int = 16384,
         step_tokens: int = 2048,
     ) -> list[GroupPages]:
         """Divides the bytes so that the groups fill up together, for sequences of that length."""

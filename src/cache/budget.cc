@@ -84,7 +84,7 @@ absl::StatusOr<std::vector<int64_t>> Divide(const char* name, int64_t bytes,
   }
   const auto length = static_cast<int64_t>(
       Bisect(1, DivideUp(budget.sequence_tokens, page_size) + 0.5,
-             [&](double tried) { return cost_of(1, static_cast<int64_t>(tried)) <= bytes; }));
+             [&](double tried) { return cost_of(1.0, static_cast<int64_t>(tried)) <= bytes; }));
   const double sequences =
       Bisect(1, bytes + 1, [&](double tried) { return cost_of(tried, length) <= bytes; });
   // What is left over of a large page goes to the first group that can use it.

@@ -576,7 +576,7 @@ TEST(ModelGeometry, ABudgetIsSpentSoThatTheGroupsFillUpTogether) {
   const KvGeometry state = Must(KvGeometry::FromPlanes({{0, kMiB}}, DType::kFloat32, 16));
   const ModelGeometry model = Must(ModelGeometry::Create(
       {{LayersOf(1)}, {LayersOf(5), GroupKind::kWindow, 1024}, {state, GroupKind::kRecurrent}}));
-  const std::vector<GroupPages> pages = Must(model.Split({kGiB, 4 * kGiB}));
+  const std::vector<GroupPages> pages = Must(model.Split({kGiB, 4 * kGiB, 8192}));
   int64_t device_bytes = 0;
   int64_t host_bytes = 0;
   for (int i = 0; i < 3; ++i) {
