@@ -23,7 +23,7 @@ _SAMPLE_REQUESTS = 150
 
 # Room for the longest prompt; on the host for all those of a restart, and the warm-ups.
 _PAGES = _LONGEST // PAGE_TOKENS
-_LONG = {"device_pages": _PAGES + 256, "host_pages": workloads.RESTART_PROMPTS * _PAGES + 1280}
+LONG = {"device_pages": _PAGES + 256, "host_pages": workloads.RESTART_PROMPTS * _PAGES + 1280}
 SINGLE = {"device_pages": 1000, "host_pages": 2000}
 _PAIR = {"device_pages": 1000, "host_pages": 3000, "replicas": 2}
 
@@ -48,7 +48,7 @@ class Contest(Generic[D]):
 
 
 def make_case(name: str, contest: Contest[D], trace: Sequence[Request]) -> Case[D]:
-    long, single, pair = (partial(contest.setup, **sizes) for sizes in (_LONG, SINGLE, _PAIR))
+    long, single, pair = (partial(contest.setup, **sizes) for sizes in (LONG, SINGLE, _PAIR))
     title, slug = f"{contest.engine}/{name}", name.replace("/", "-")
 
     def side(where: Setup[D], workload: Workload[D], sample: Workload[D]) -> Side[D]:
@@ -94,12 +94,14 @@ def make_case(name: str, contest: Contest[D], trace: Sequence[Request]) -> Case[
 
 
 class Command:
-    """`own_cases` play the trace too. The engine adds `--policies` and more to `parser`."""
+    """The engine may have cases of its own, and adds `--policies` and more to `parser`."""
 
-    def __init__(self, description: str, own_cases: Sequence[str] = ()) -> None:
+    def __init__(
+        self, description: str, own_cases: Sequence[str] = (), own_trace_cases: Sequence[str] = ()
+    ) -> None:
         # In the order of running. A learnt policy must be untaught when a timed trace begins.
-        self._trace_cases = ("agents", *own_cases, "replicas", "replicas/sticky")
-        self._cases = (*_PLAIN_CASES, *self._trace_cases)
+        self._trace_cases = ("agents", *own_trace_cases, "replicas", "replicas/sticky")
+        self._cases = (*_PLAIN_CASES, *own_cases, *self._trace_cases)
         self.parser = argparse.ArgumentParser(description=description)
         add = self.parser.add_argument
         add_run_flags(self.parser)

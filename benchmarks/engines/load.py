@@ -50,7 +50,7 @@ def read_trace(path: Path, count: int) -> list[Request]:
 
 
 def play(
-    routed: Sequence[tuple[Engine, Request]], tokens: int, in_flight: int, salt: str
+    routed: Sequence[tuple[Engine, Request]], tokens: int, in_flight: int, salt: str | None
 ) -> list[Answer]:
     """Whenever there is room, sends the earliest request whose conversation has none in flight."""
     waiting = list(routed)

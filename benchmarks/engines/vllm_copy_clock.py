@@ -12,7 +12,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from vllm.v1.kv_offload.cpu.gpu_worker import CPUOffloadingWorker
 
 import kvtier
 from harness import Figures
@@ -78,12 +77,15 @@ class CopyClock:
 
             stream = self._streams[direction]
             paths: Figures = {}
-            if isinstance(self._worker, CPUOffloadingWorker):
-                handler = getattr(self._worker, f"_{direction}_handler")
-                stream.wait_event(handler._transfer_events[job])
-            else:
+            if self._started:
                 transfer, paths = self._started.pop()
                 transfer.wait(stream)
+            elif hasattr(self._worker, "make_compute_wait"):
+                with torch.cuda.stream(stream):
+                    self._worker.make_compute_wait({job})
+            else:  # vLLM 0.35
+                handler = getattr(self._worker, f"_{direction}_handler")
+                stream.wait_event(handler._transfer_events[job])
             end = _record(stream)
             size = int((target if direction == "load" else source).sizes.sum())
             self._jobs[direction][job] = _Job(size, seconds, ready, end, paths)

@@ -5,6 +5,7 @@ import time
 import zlib
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,10 +13,10 @@ import numpy as np
 import stand_in_model
 import torch
 from stand_in_worker import Worker
+from vllm import _custom_ops, platforms
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
-from vllm.v1.kv_offload.cpu import gpu_worker
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.worker.gpu.kv_connector import KVConnector
@@ -65,18 +66,29 @@ def stand_in_for_cuda():
         Event=Event,
         Stream=Stream,
         current_stream=Stream,
+        stream=nullcontext,
         synchronize=lambda: None,
         get_device_name=lambda: "stand-in",
         mem_get_info=lambda: (0, 0),
     ).start()
     mock.patch.multiple(
-        gpu_worker.current_platform,
+        platforms.current_platform,
         Stream=Stream,
         current_stream=Stream,
         stream=nullcontext,
         create=True,
     ).start()
-    gpu_worker._select_swap_blocks_fn = lambda *_: copy_blocks
+    torch.accelerator.current_stream = Stream
+    _custom_ops.swap_blocks_batch = copy_blocks
+    if find_spec("vllm.v1.kv_offload.cpu.gpu_worker"):  # vLLM 0.35
+        mock.patch("vllm.v1.kv_offload.cpu.gpu_worker.HAS_TRITON", False).start()
+    else:
+        from vllm.v1.kv_offload.cpu.platforms import cuda, factory
+
+        cuda.HAS_TRITON = False
+        factory.UnsupportedRuntime = cuda.CudaRuntime
+        cuda.CudaRuntime.register_host = lambda *_: False
+        platforms.current_platform.is_confidential_compute = lambda: False
     CPUOffloadingSpec.get_worker = lambda spec, caches: spec.create_worker(caches)
     kvtier.Transfer.wait = lambda transfer, stream: transfer.synchronize()
 

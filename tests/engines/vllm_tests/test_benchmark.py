@@ -47,6 +47,13 @@ def test_the_benchmark_compares_both_tiers_on_a_trace(tmp_path):
     assert [side["gb"] for line in idle for side in line["sides"].values()] == [0.084] * 4
 
 
+def test_the_benchmark_times_copies_beside_long_prefills(tmp_path):
+    loads, stores = run("vllm_bench.py", tmp_path, "--model=tiny", "--cases", "copies/prefill")
+    # Five rounds of four hits of 4,096 tokens and six misses of 8,192, at 4 KiB a token.
+    assert [side["gb"] for side in stores["sides"].values()] == [1.007] * 2
+    assert all(0 < side["gb"] <= 0.336 for side in loads["sides"].values())
+
+
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
     lines = run("vllm_check.py", tmp_path, "--variants", "gqa")
     names = [line["check"].removeprefix("vllm/gqa/") for line in lines]

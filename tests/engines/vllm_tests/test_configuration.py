@@ -59,6 +59,22 @@ def test_the_connector_alone_has_private_pools_and_recomputes(link, start_engine
     assert engine.run(prompt(1, 150)) == 0
 
 
+@pytest.mark.parametrize(
+    ("options", "mib"),
+    [
+        ({}, 56),
+        ({"connector": True}, 400),
+        ({"staging_bytes": "2.5MiB"}, 2.5),
+        ({"connector": True, "staging_bytes": 5 << 20, "sync_load_budget_bytes": 9}, 5),
+    ],
+)
+def test_the_size_of_the_staging_ring(link, start_engine, options, mib):
+    start_engine(**options)
+    assert link.engines
+    for engine in link.engines:
+        assert engine.stats().staging_bytes == pytest.approx(mib * 2**20, rel=0.01)
+
+
 def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_engine):
     engine = start_engine(connector=True, kv_load_failure_policy="fail")
     engine.run(prompt(1, 150))
@@ -77,6 +93,7 @@ def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_e
         ({"spec_name": "CPUOffloadingSpec"}, "spec_name is set"),
         ({"kv_load_failure_policy": "retry"}, "kv_load_failure_policy is 'retry'"),
         ({"model_version": "v1"}, "model_version is set, but neither server nor store"),
+        ({"staging_bytes": "2GiB"}, "staging_bytes is 2147483648"),
         ({"server": 7}, "server is 7; it must be text"),
         ({"server": "kvtier:///s"}, "server is a URL; it must be the path of a socket"),
         ({"server": "s", "cpu_bytes_to_use": 1 << 30}, "both server and cpu_bytes_to_use"),

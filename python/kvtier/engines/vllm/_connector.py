@@ -10,6 +10,9 @@ from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading
 
 _PRIVATE = {"spec_name": "KvtierSpec", "spec_module_path": "kvtier.engines.vllm"}
 _SHARED = {"spec_name": "SharedSpec", "spec_module_path": _shared_spec.__name__}
+# vLLM's blocks are scattered, so they go through the ring, whose kernels cannot start while a GEMM
+# fills the card. In an 8B model's step of 8,192 tokens one takes 2.7 ms, which this ring outlasts.
+_DEFAULTS = {"staging_bytes": 400 << 20}
 
 
 @checked
@@ -17,7 +20,7 @@ class KvtierConnector(OffloadingConnector):
     """Its pages are in a server if it is given one or a store, or if all ranks' are equal."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        options = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        options = _DEFAULTS | vllm_config.kv_transfer_config.kv_connector_extra_config
         # vLLM's scheduler reads this once it has its connector. Its own default is to fail, which
         # cannot be told from an operator's choice.
         vllm_config.kv_transfer_config.kv_load_failure_policy = _take_failure_policy(options)

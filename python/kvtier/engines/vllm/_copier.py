@@ -110,6 +110,7 @@ class BlockCopier:
         blocks_per_chunk: int = 1,
         urgent_loads: bool = False,
         null_block: int | None = None,
+        **engine_options: Any,
     ) -> None:
         # One layer, since vLLM waits only for whole jobs. The bytes are opaque, whatever the dtype.
         planes = [kvtier.PlaneSpec(layer=0, page_bytes=tensor.shape[1]) for tensor in tensors]
@@ -125,20 +126,21 @@ class BlockCopier:
             kvtier.DevicePool.borrow(geometry, tensors) as device,
             host_pool(device) as host,
         ):
-            engine = kvtier.TransferEngine(device, host)
+            engine = kvtier.TransferEngine(device, host, **engine_options)
             self._stores = _Lane(engine, loads=False)
             self._loads = self._urgent_loads = _Lane(engine, loads=True)
             self._lanes = [self._stores, self._loads]
             if urgent_loads:
-                self._urgent_loads = _Lane(kvtier.TransferEngine(device, host), loads=True)
+                second = kvtier.TransferEngine(device, host, **engine_options)
+                self._urgent_loads = _Lane(second, loads=True)
                 self._lanes.append(self._urgent_loads)
 
     def store(self, job: int, blocks: BlockPointers, chunks: Sequence[int]) -> None:
         numbers, pages = self._pair(blocks, chunks)
         self._null_pages.difference_update(pages)
-        self._null_pages.update(
-            page for number, page in zip(numbers, pages, strict=True) if number == self._null_block
-        )
+        if self._null_block in numbers:
+            pairs = zip(numbers, pages, strict=True)
+            self._null_pages.update(page for number, page in pairs if number == self._null_block)
         self._stores.start(job, numbers, pages, self._block_bytes)
 
     def load(

@@ -18,6 +18,7 @@ _KNOWN = (
     "self_describing_kv_events",
     "spec_module_path",
     "spec_name",
+    "staging_bytes",
     "sync_load_budget_bytes",
 )
 
@@ -32,6 +33,13 @@ def advice_for(name: str) -> str:
     if name == "secondary_tiers":
         return '; give KvtierConnector a "store" for disk or Valkey'
     return "; KvtierConnector has that option" if name in SHARING else ""
+
+
+def engine_options(options: Mapping[str, Any]) -> dict[str, int]:
+    """Those of a worker's TransferEngine."""
+    if "staging_bytes" not in options:
+        return {}
+    return {"staging_bytes": read_count(options, "staging_bytes", is_bytes=True)}
 
 
 def page_size(config: Any) -> int:

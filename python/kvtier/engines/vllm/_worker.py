@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import kvtier
+from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._copier import BlockCopier
 from kvtier.engines.vllm._interface import base, checked
 
@@ -20,6 +21,7 @@ def make_copier(
         blocks_per_chunk=config.cache.blocks_per_chunk,
         urgent_loads=int(config.extra_config.get("sync_load_budget_bytes", 0)) > 0,
         null_block=0,
+        **_options.engine_options(config.extra_config),
     )
 
 
