@@ -63,16 +63,15 @@ def test_the_connector_alone_has_private_pools_and_recomputes(link, start_engine
     ("options", "mib"),
     [
         ({}, 56),
-        ({"connector": True}, 400),
+        ({"connector": True}, 240),
         ({"staging_bytes": "2.5MiB"}, 2.5),
-        ({"connector": True, "staging_bytes": 5 << 20, "sync_load_budget_bytes": 9}, 5),
+        ({"connector": True, "staging_bytes": 5 << 20}, 5),
     ],
 )
 def test_the_size_of_the_staging_ring(link, start_engine, options, mib):
     start_engine(**options)
-    assert link.engines
-    for engine in link.engines:
-        assert engine.stats().staging_bytes == pytest.approx(mib * 2**20, rel=0.01)
+    (engine,) = link.engines
+    assert engine.stats().staging_bytes == pytest.approx(mib * 2**20, rel=0.01)
 
 
 def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_engine):

@@ -131,8 +131,7 @@ class BlockCopier:
             self._loads = self._urgent_loads = _Lane(engine, loads=True)
             self._lanes = [self._stores, self._loads]
             if urgent_loads:
-                second = kvtier.TransferEngine(device, host, **engine_options)
-                self._urgent_loads = _Lane(second, loads=True)
+                self._urgent_loads = _Lane(kvtier.TransferEngine(device, host), loads=True)
                 self._lanes.append(self._urgent_loads)
 
     def store(self, job: int, blocks: BlockPointers, chunks: Sequence[int]) -> None:
