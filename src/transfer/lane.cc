@@ -37,6 +37,15 @@ absl::StatusOr<LaneStreams> CreateStreams(Backend& backend, Direction direction)
   return streams;
 }
 
+// The default ring favours loads. A larger one is for longer kernels, which hold up both directions
+// alike, so each gets half of the rest.
+absl::StatusOr<StagingRing> CreateRing(Backend& backend, Direction direction, int64_t all_bytes) {
+  const int stages = direction == Direction::kLoad ? kLoadStages : kBackupStages;
+  const int64_t base = std::min(all_bytes, TransferEngineOptions().staging_bytes);
+  return StagingRing::Create(
+      backend, stages, base / (kLoadStages + kBackupStages) + (all_bytes - base) / 2 / stages);
+}
+
 int64_t CountRuns(const std::vector<int32_t>& entries) {
   int64_t runs = entries.empty() ? 0 : 1;
   for (size_t i = 1; i < entries.size(); ++i) runs += entries[i] != entries[i - 1] + 1;
@@ -54,10 +63,7 @@ absl::StatusOr<std::unique_ptr<Lane>> Lane::Create(Backend& backend, Completions
                                                    Direction direction,
                                                    const TransferEngineOptions& options) {
   KVTIER_ASSIGN_OR_RETURN(LaneStreams streams, CreateStreams(backend, direction));
-  KVTIER_ASSIGN_OR_RETURN(
-      StagingRing ring,
-      StagingRing::Create(backend, direction == Direction::kLoad ? kLoadStages : kBackupStages,
-                          options.staging_bytes / (kLoadStages + kBackupStages)));
+  KVTIER_ASSIGN_OR_RETURN(StagingRing ring, CreateRing(backend, direction, options.staging_bytes));
   KVTIER_ASSIGN_OR_RETURN(TableRing tables, TableRing::Create(backend, kTableBytes));
   return std::unique_ptr<Lane>(new Lane(backend, completions, options, std::move(streams),
                                         std::move(ring), std::move(tables)));

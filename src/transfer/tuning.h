@@ -8,7 +8,7 @@
 // gives 55.5 GB/s to one plain copy.
 namespace kvtier::internal {
 
-// The lanes' staging buffers, which are all of one size. A scatter cannot start while a GEMM fills
+// The lanes' staging buffers, of one size by default. A scatter cannot start while a GEMM fills
 // the card, so the link idles once the load's buffers are full. On an H100, with GEMMs as long as
 // the load of a 32 MiB layer, the two together took 1.56, 1.39, 1.30 and 1.22 of either alone when
 // the buffers held 16, 21, 24 and 26 MiB of it. Three default buffers hold it all.

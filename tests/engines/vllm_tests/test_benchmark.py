@@ -51,7 +51,7 @@ def test_the_benchmark_times_copies_beside_long_prefills(tmp_path):
     loads, stores = run("vllm_bench.py", tmp_path, "--model=tiny", "--cases", "copies/prefill")
     # Five rounds of four hits of 4,096 tokens and six misses of 8,192, at 4 KiB a token.
     assert [side["gb"] for side in stores["sides"].values()] == [1.007] * 2
-    assert all(0 < side["gb"] <= 0.336 for side in loads["sides"].values())
+    assert [side["gb"] for side in loads["sides"].values()] == [0.336] * 2
 
 
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):

@@ -63,7 +63,7 @@ def test_the_connector_alone_has_private_pools_and_recomputes(link, start_engine
     ("options", "mib"),
     [
         ({}, 56),
-        ({"connector": True}, 240),
+        ({"connector": True}, 320),
         ({"staging_bytes": "2.5MiB"}, 2.5),
         ({"connector": True, "staging_bytes": 5 << 20}, 5),
     ],

@@ -11,9 +11,9 @@ from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading
 _PRIVATE = {"spec_name": "KvtierSpec", "spec_module_path": "kvtier.engines.vllm"}
 _SHARED = {"spec_name": "SharedSpec", "spec_module_path": _shared_spec.__name__}
 # vLLM's blocks are scattered, so they go through the ring, whose kernels cannot start while a GEMM
-# fills the card. In an 8B model's step of 8,192 tokens one takes 2.7 ms, which the load's buffers
-# then outlast. The ring must also fit well within the 512 MiB that vLLM leaves on a card it fills.
-_DEFAULTS = {"staging_bytes": 240 << 20}
+# fills the card. In an 8B model's step of 8,192 tokens one takes 2.7 ms, which each half of this
+# ring outlasts. It must also fit within the 512 MiB that vLLM leaves on a card that it fills.
+_DEFAULTS = {"staging_bytes": 320 << 20}
 
 
 @checked

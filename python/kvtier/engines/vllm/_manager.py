@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from kvtier.engines._options import MOST_KEYS_IN_A_CALL
@@ -120,7 +121,7 @@ class ChunkManager(base.OffloadingManager):
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> HostChunks:
         request = self._requests[req_context.req_id]
-        for key in keys:
+        for key in filterfalse(request.search.holds, keys):
             if self.lookup(key, req_context) is not base.LookupResult.HIT:
                 raise RuntimeError(f"vLLM asked kvtier to load {key.hex()}, which was not a hit")
         request.keys.note_use(keys, req_context)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2s
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import kvtier
@@ -74,9 +76,9 @@ class RequestKeys:
 
     def note_use(self, keys: Iterable[bytes], context: Any) -> dict[int, list[bytes]]:
         """Returns `keys` by group. vLLM lists them group after group, each in token order."""
-        by_group = defaultdict(list)
-        for key in keys:
-            by_group[base.get_offload_group_idx(key)].append(key)
+        by_group: defaultdict[int, list[bytes]] = defaultdict(list)
+        for suffix, run in groupby(keys, itemgetter(slice(-_GROUP_BYTES, None))):
+            by_group[base.get_offload_group_idx(suffix)] += run
         for number, own in by_group.items():
             self._used[number].update(zip(map(context.get_offload_key_position, own), own))  # noqa: B905
         return by_group
