@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer, DynamicCache
 
 import chat
-from kvtier._models import cache_keyword
+from kvtier.transformers._model import cache_keyword
 from support import ROOT, run_python, same_bits
 
 

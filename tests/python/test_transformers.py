@@ -10,32 +10,7 @@ import transformers
 from kvtier import RequestScope
 from kvtier.transformers import PrefixCache
 from support import refused, same_bits
-
-SIZES = {
-    "vocab_size": 100,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.5,  # so that what is generated depends on the whole prompt
-    "eos_token_id": None,
-}
-PAGE_BYTES = 16 * 2 * 2 * 2 * 8 * 4
-SMALL = {"device_bytes": 16 * PAGE_BYTES, "host_bytes": 32 * PAGE_BYTES}
-
-
-def make_model(kind="llama", device="cpu", **changes):
-    config = transformers.AutoConfig.for_model(kind, **{**SIZES, **changes})
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-
-
-def make_prompt(tokens, device="cpu"):
-    return torch.randint(1, 100, (1, tokens), device=device)
-
-
-def cached_tokens(cache, prompt, **options):
-    return cache.restore(prompt, **options).get_seq_length()
+from tiny_models import PAGE_BYTES, SIZES, SMALL, cached_tokens, make_model, make_prompt
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -194,8 +169,13 @@ def test_a_model_that_keeps_the_positions_of_images_is_refused():
     ("kind", "changes", "naming"),
     [
         ("bert", {}, "BertLMHeadModel.*later tokens"),
-        ("mistral", {"sliding_window": 8}, "MistralForCausalLM.*sliding-window"),
-        ("mamba", {}, "MambaForCausalLM.*recurrent"),
+        (
+            "llama",
+            {"sliding_window": 8},
+            "LlamaForCausalLM.*window that its attention mask ignores",
+        ),
+        ("recurrent_gemma", {"num_hidden_layers": 3}, "RecurrentGemma.*state in its modules"),
+        ("openai-gpt", {}, "OpenAIGPTLMHeadModel.*no K and V"),
         (
             "llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
