@@ -86,8 +86,7 @@ def stand_in_for_cuda():
         from vllm.v1.kv_offload.cpu.platforms import cuda, factory
 
         cuda.HAS_TRITON = False
-        factory.UnsupportedRuntime = cuda.CudaRuntime
-        cuda.CudaRuntime.register_host = lambda *_: False
+        factory.UnsupportedRuntime.create_copy_engine = cuda.CudaRuntime().create_copy_engine
         platforms.current_platform.is_confidential_compute = lambda: False
     CPUOffloadingSpec.get_worker = lambda spec, caches: spec.create_worker(caches)
     kvtier.Transfer.wait = lambda transfer, stream: transfer.synchronize()
