@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 BUILD_PACKAGES=(g++ cmake ninja-build pkg-config libabsl-dev libspdlog-dev libboost-dev libssl-dev
   libxxhash-dev libnuma-dev liburing-dev libhiredis-dev libcli11-dev nlohmann-json3-dev
   libflatbuffers-dev flatbuffers-compiler libcpp-httplib-dev prometheus-cpp-dev libgtest-dev
-  libgmock-dev)
+  libgmock-dev zlib1g-dev)
 TEST_PACKAGES=(redis-server redis-tools nutcracker openssl)
 PYTHON_FLAGS=(-DKVTIER_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$PWD/.venv/bin/python")
 

@@ -1,4 +1,5 @@
 find_package(CLI11 REQUIRED)
+find_package(ZLIB REQUIRED)
 
 # Adds to `target` sources that run once, and so are built for a quick compile.
 function(kvtier_cold_sources target)
@@ -24,32 +25,29 @@ add_library(kvtier_tools OBJECT
   replay/sweep.cc
   replay/sweep_pool.cc
   replay/timeline.cc
+  replay/trace_file.cc
   replay/trace_reader.cc
   replay/trace_rows.cc)
-# A shared library does not export these.
-if(BUILD_SHARED_LIBS)
-  target_sources(kvtier_tools PRIVATE ../src/text/document.cc ../src/text/line_reader.cc)
-endif()
 if(KVTIER_HAVE_CUDA)
   target_sources(kvtier_tools PRIVATE replay/model_kernel.cu)
 endif()
 kvtier_cold_sources(kvtier_tools common/flags.cc common/output.cc common/subcommand.cc
   replay/command.cc replay/model.cc replay/options.cc replay/plot.cc
   replay/report.cc)
-target_include_directories(kvtier_tools PUBLIC . ../src)
+target_include_directories(kvtier_tools PUBLIC .)
 target_link_libraries(kvtier_tools
-  PUBLIC kvtier::kvtier absl::str_format nlohmann_json::nlohmann_json Threads::Threads
-  PRIVATE absl::flat_hash_map CLI11::CLI11)
+  PUBLIC kvtier::kvtier kvtier_text absl::str_format nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE absl::flat_hash_map CLI11::CLI11 ZLIB::ZLIB)
 set_property(SOURCE common/flags.cc PROPERTY COMPILE_DEFINITIONS KVTIER_VERSION="${PROJECT_VERSION}")
 
 add_executable(kvtier-replay $<TARGET_OBJECTS:kvtier_tools>)
-target_link_libraries(kvtier-replay PRIVATE kvtier_tools)
+target_link_libraries(kvtier-replay PRIVATE kvtier_tools kvtier_text)
 kvtier_cold_sources(kvtier-replay replay/main.cc)
 
 # A subcommand is a folder, its sources here, and a line in main.cc.
 add_executable(kvtier-command $<TARGET_OBJECTS:kvtier_tools>)
 set_target_properties(kvtier-command PROPERTIES OUTPUT_NAME kvtier)
-target_link_libraries(kvtier-command PRIVATE kvtier_tools)
+target_link_libraries(kvtier-command PRIVATE kvtier_tools kvtier_text)
 target_compile_options(kvtier-command PRIVATE -O0)
 target_sources(kvtier-command PRIVATE main.cc)
 target_sources(kvtier-command PRIVATE serve/command.cc serve/options.cc)

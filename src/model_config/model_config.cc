@@ -1,7 +1,11 @@
 #include "kvtier/model_config.h"
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
 #include <filesystem>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -205,13 +209,24 @@ absl::StatusOr<ModelGeometry> ReadModel(const Section& config, const ModelConfig
 }
 
 absl::Status CheckLength(const std::string& name, size_t bytes) {
-  if (bytes <= LineReader::kMaxLineBytes) return absl::OkStatus();
-  return InvalidArgument(name, " is longer than the limit of ", LineReader::kMaxLineBytes >> 20,
-                         " MiB");
+  if (bytes <= text::LineReader::kMaxLineBytes) return absl::OkStatus();
+  return InvalidArgument(name, " is longer than the limit of ",
+                         text::LineReader::kMaxLineBytes >> 20, " MiB");
 }
 
 absl::StatusOr<Section> ReadSection(const std::string& path) {
-  KVTIER_ASSIGN_OR_RETURN(LineReader reader, LineReader::Open(path));
+  const auto close = [](std::FILE* file) {
+    if (file != stdin) std::fclose(file);
+  };
+  const std::unique_ptr<std::FILE, decltype(close)> file(
+      path == "-" ? stdin : std::fopen(path.c_str(), "rb"));
+  if (!file) return InvalidArgument("cannot read ", path, ": ", std::strerror(errno));
+  const auto read = [&](char* buffer, size_t size) -> absl::StatusOr<size_t> {
+    const size_t count = std::fread(buffer, 1, size, file.get());
+    if (std::ferror(file.get())) return InvalidArgument(std::strerror(errno));
+    return count;
+  };
+  text::LineReader reader(path == "-" ? "standard input" : path, read);
   std::string text;
   for (std::string line;;) {
     KVTIER_ASSIGN_OR_RETURN(const bool found, reader.Next(line));

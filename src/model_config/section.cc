@@ -11,6 +11,10 @@
 namespace kvtier::internal {
 namespace {
 
+using text::Document;
+using text::Field;
+using text::TextOf;
+
 std::string WordOf(const nlohmann::json& value) {
   return absl::AsciiStrToLower(absl::StripAsciiWhitespace(TextOf(value)));
 }

@@ -9,4 +9,5 @@ kvtier_add_test(replay command_test.cc doctor_test.cc groups_test.cc input_test.
 add_dependencies(kvtier-replay-test kvtier-quick-start kvtier-engine-loop kvtier-replay
   kvtier-command)
 find_package(nlohmann_json 3.11 REQUIRED)
-target_link_libraries(kvtier-replay-test PRIVATE nlohmann_json::nlohmann_json)
+find_package(ZLIB REQUIRED)
+target_link_libraries(kvtier-replay-test PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

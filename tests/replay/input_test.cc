@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <zlib.h>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -21,6 +22,21 @@ std::string ToUtf16(const std::string& ascii, bool big_endian) {
   return text;
 }
 
+std::string Gzip(std::string text) {
+  constexpr int kWithGzipHeader = MAX_WBITS + 16;
+  z_stream stream{};
+  deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, kWithGzipHeader, 8, Z_DEFAULT_STRATEGY);
+  std::string packed(deflateBound(&stream, text.size()), 0);
+  stream.next_in = reinterpret_cast<Bytef*>(text.data());
+  stream.avail_in = text.size();
+  stream.next_out = reinterpret_cast<Bytef*>(packed.data());
+  stream.avail_out = packed.size();
+  deflate(&stream, Z_FINISH);
+  packed.resize(stream.total_out);
+  deflateEnd(&stream);
+  return packed;
+}
+
 TEST(TraceInput, IsReadHoweverItWasSaved) {
   const std::string first = TraceLine(600, 3, {1, 2});
   const std::string second = TraceLine(700, 3, {1, 3});
@@ -34,6 +50,9 @@ TEST(TraceInput, IsReadHoweverItWasSaved) {
       "# a comment\n" + first + "// another\n" + second,
       ToUtf16(plain, false),
       ToUtf16(plain, true),
+      Gzip(plain),
+      Gzip(first) + Gzip(second),
+      Gzip(ToUtf16(plain, false)),
       first + R"({"hash_ids": ["1", 3.0], "output_length": " 3", "input_length": 7e2})",
       first + R"({"a": 1, "a": 2, "input_length": "700", )" + second.substr(1),
       first +
@@ -79,7 +98,11 @@ TEST(TraceInput, ErrorsNameTheLineAndTheCause) {
                         {"standard input:3: ", cause}));
   }
   EXPECT_TRUE(Refused(RunReplay(kReadTrace, "\n"), {"no requests"}));
-  EXPECT_TRUE(Refused(RunReplay(kReadTrace, "\x1F\x8B\x08"), {"compressed"}));
+  const std::string packed = Gzip(good);
+  const std::string cut = packed.substr(0, packed.size() - 1);
+  for (const std::string& damaged : {cut, cut + "x"}) {
+    EXPECT_TRUE(Refused(RunReplay(kReadTrace, damaged), {"damaged gzip"}));
+  }
   EXPECT_TRUE(Refused(RunReplay("--device cpu --trace - --device-pages 37", good),
                       {"standard input:1: ", "needs 38 pages"}));
 }

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <cstdio>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "text/line_reader.h"
 
 namespace kvtier::tools::replay {
 
@@ -21,9 +21,13 @@ class OutputFile {
   absl::Status Commit();
 
  private:
+  struct Closer {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
+
   OutputFile() = default;
 
-  internal::FilePtr file_;
+  std::unique_ptr<std::FILE, Closer> file_;
   std::string path_;
   std::string temporary_path_;
 };

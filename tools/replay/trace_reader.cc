@@ -18,8 +18,8 @@ constexpr size_t kSampleRows = 1000;
 // Turns a trace's rows into requests.
 class TraceReader : public Workload {
  public:
-  TraceReader(internal::LineReader lines, const WorkloadOptions& options)
-      : reader_(std::move(lines), options), options_(options) {}
+  TraceReader(TraceFile file, const WorkloadOptions& options)
+      : reader_(std::move(file), options), options_(options) {}
 
   absl::StatusOr<std::optional<Request>> Next() override {
     if (requests_ == options_.limit) return std::nullopt;
@@ -53,11 +53,11 @@ class TraceReader : public Workload {
   double fraction_done() const override {
     const double of_limit = options_.limit ? static_cast<double>(requests_) / *options_.limit : -1;
     const double played = requests_ / std::max<double>(requests_ + ahead_.size(), 1);
-    const double read = reader_.lines().fraction_read();
+    const double read = reader_.file().fraction_read();
     return std::max(of_limit, read < 0 ? read : read * played);
   }
 
-  std::string name() const override { return BaseName(reader_.lines().name()); }
+  std::string name() const override { return BaseName(reader_.file().lines().name()); }
 
   WorkloadNotes notes() const override { return {form_, reader_.warnings()}; }
 
@@ -145,8 +145,8 @@ class TraceReader : public Workload {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Workload>> OpenTrace(const WorkloadOptions& options) {
-  ASSIGN_OR_RETURN(internal::LineReader lines, internal::LineReader::Open(options.trace));
-  return std::make_unique<TraceReader>(std::move(lines), options);
+  ASSIGN_OR_RETURN(TraceFile file, TraceFile::Open(options.trace));
+  return std::make_unique<TraceReader>(std::move(file), options);
 }
 
 }  // namespace kvtier::tools::replay

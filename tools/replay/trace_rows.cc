@@ -14,9 +14,9 @@
 namespace kvtier::tools::replay {
 namespace {
 
-using internal::Document;
-using internal::Field;
-using internal::TextOf;
+using text::Document;
+using text::Field;
+using text::TextOf;
 
 constexpr int64_t kBailianBlockTokens = 16;
 
@@ -75,8 +75,8 @@ absl::Status CheckNoOtherPrefix(const Document& line) {
     const std::string name = absl::AsciiStrToLower(key);
     if (!value.is_null() && (absl::StrContains(name, "hash") || absl::StrContains(name, "prefix") ||
                              absl::EndsWith(name, "ids") || absl::EndsWith(name, "chat_id"))) {
-      return line.Error(line.root(), absl::StrCat("hash_ids is missing, and ",
-                                                  internal::Quoted(key), " is not understood"));
+      return line.Error(line.root(), absl::StrCat("hash_ids is missing, and ", text::Quoted(key),
+                                                  " is not understood"));
     }
   }
   return absl::OkStatus();
@@ -87,23 +87,26 @@ absl::Status CheckNoOtherPrefix(const Document& line) {
 absl::StatusOr<std::optional<TraceRow>> RowReader::Next() {
   std::string text;
   do {
-    ASSIGN_OR_RETURN(const bool found, lines_.Next(text));
-    if (!found && !has_rows_) return BadInput(lines_.name(), " holds no requests");
+    ASSIGN_OR_RETURN(const bool found, file_.lines().Next(text));
+    if (!found && !has_rows_) return BadInput(file_.lines().name(), " holds no requests");
     if (!found) return std::nullopt;
     absl::StripAsciiWhitespace(&text);
   } while (text.empty() || text.starts_with("#") || text.starts_with("//"));
   if (text.starts_with("[")) {
-    return BadInput(Place(lines_.line_number()), ": a JSON array, but a trace has one object a ",
+    return BadInput(Place(file_.lines().line_number()),
+                    ": a JSON array, but a trace has one object a ",
                     "line; jq -c '.[]' converts it");
   }
   const absl::StatusOr<Document> line =
-      Document::Parse(std::move(text), lines_.name(), lines_.line_number());
+      Document::Parse(std::move(text), file_.lines().name(), file_.lines().line_number());
   if (!line.ok()) return BadInput(line.status().message(), " (a trace has one object a line)");
   has_rows_ = true;
   return Parse(*line);
 }
 
-std::string RowReader::Place(int64_t line) const { return absl::StrCat(lines_.name(), ":", line); }
+std::string RowReader::Place(int64_t line) const {
+  return absl::StrCat(file_.lines().name(), ":", line);
+}
 
 void RowReader::Warn(int64_t line, const std::string& cause) {
   if (std::ranges::none_of(warnings_,
@@ -113,7 +116,7 @@ void RowReader::Warn(int64_t line, const std::string& cause) {
 }
 
 absl::StatusOr<TraceRow> RowReader::Parse(const Document& line) {
-  TraceRow row{.line = lines_.line_number(),
+  TraceRow row{.line = file_.lines().line_number(),
                .timestamp = ReadTime(line, "timestamp"),
                .delay = ReadTime(line, "delay")};
   ASSIGN_OR_RETURN(const std::optional<int64_t> input, ReadLength(line, "input_length", 1));

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "replay/trace_file.h"
 #include "replay/workload.h"
-#include "text/line_reader.h"
 
-namespace kvtier::internal {
+namespace kvtier::text {
 class Document;
 }
 
@@ -33,8 +33,8 @@ struct TraceRow {
 // Reads the lines of a trace in the format of Mooncake and AIPerf.
 class RowReader {
  public:
-  RowReader(internal::LineReader lines, const WorkloadOptions& options)
-      : lines_(std::move(lines)), options_(options) {}
+  RowReader(TraceFile file, const WorkloadOptions& options)
+      : file_(std::move(file)), options_(options) {}
 
   // Nothing at the end.
   absl::StatusOr<std::optional<TraceRow>> Next();
@@ -44,14 +44,14 @@ class RowReader {
   // Keeps the first line's for each `cause`.
   void Warn(int64_t line, const std::string& cause);
 
-  const internal::LineReader& lines() const { return lines_; }
+  const TraceFile& file() const { return file_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
-  absl::StatusOr<TraceRow> Parse(const internal::Document& line);
-  absl::Status ReadIds(const internal::Document& line, TraceRow& row);
+  absl::StatusOr<TraceRow> Parse(const text::Document& line);
+  absl::Status ReadIds(const text::Document& line, TraceRow& row);
 
-  internal::LineReader lines_;
+  TraceFile file_;
   WorkloadOptions options_;
   bool has_rows_ = false;
   std::vector<std::string> warnings_;

@@ -7,10 +7,10 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "core/status.h"
+#include "absl/strings/str_cat.h"
 #include "text/whole_number.h"
 
-namespace kvtier::internal {
+namespace kvtier::text {
 namespace {
 
 using Json = nlohmann::json;
@@ -141,7 +141,8 @@ std::string Quoted(absl::string_view text) {
 
 absl::StatusOr<Document> Document::Parse(std::string text, std::string file, int64_t first_line) {
   Document document(std::move(file));
-  KVTIER_RETURN_IF_ERROR(Reader(document, QuoteNonFinite(std::move(text)), first_line).Read());
+  const absl::Status status = Reader(document, QuoteNonFinite(std::move(text)), first_line).Read();
+  if (!status.ok()) return status;
   if (!document.root_.is_object()) {
     return document.Error(document.root(), "expected a JSON object, in braces");
   }
@@ -174,7 +175,7 @@ absl::StatusOr<int64_t> Document::Whole(const Field& field, int64_t low, int64_t
 }
 
 absl::Status Document::Error(const Field& field, absl::string_view cause) const {
-  return InvalidArgument(file_, ":", field.line, ": ", cause);
+  return absl::InvalidArgumentError(absl::StrCat(file_, ":", field.line, ": ", cause));
 }
 
-}  // namespace kvtier::internal
+}  // namespace kvtier::text

@@ -1,18 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdio>
-#include <memory>
+#include <functional>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 
-namespace kvtier::internal {
-
-struct FileCloser {
-  void operator()(std::FILE* file) const;
-};
-using FilePtr = std::unique_ptr<std::FILE, FileCloser>;
+namespace kvtier::text {
 
 // Reads text as editors and shells save it: UTF-8 or a legacy code page, UTF-16 with a byte-order
 // mark, and any kind of line end. No value that we read needs more than ASCII, so every other
@@ -21,8 +17,11 @@ class LineReader {
  public:
   static constexpr int64_t kMaxLineBytes = 16 << 20;
 
-  // "-" is standard input.
-  static absl::StatusOr<LineReader> Open(const std::string& path);
+  // Fills the start of a buffer, and returns the count of bytes: 0 at the end.
+  using Source = std::function<absl::StatusOr<size_t>(char* buffer, size_t size)>;
+
+  LineReader(std::string name, Source source)
+      : name_(std::move(name)), source_(std::move(source)) {}
 
   // False at the end of the file.
   absl::StatusOr<bool> Next(std::string& line);
@@ -30,21 +29,24 @@ class LineReader {
   const std::string& name() const { return name_; }
   // Of the line read last, counting from 1.
   int64_t line_number() const { return line_number_; }
-  // From 0 to 1, or negative if the file's size is unknown.
-  double fraction_read() const;
 
  private:
   enum class Encoding { kBytes, kUtf16Little, kUtf16Big };
 
-  LineReader() = default;
+  int NextByte();
   int NextCharacter();
+  // Takes a mark of UTF-16, if there is one, and then the first character.
+  int FirstCharacter();
+  absl::Status Error(absl::string_view cause) const;
 
-  FilePtr file_;
   std::string name_;
-  int64_t size_ = 0;
+  Source source_;
+  absl::Status source_status_;
+  std::string buffer_;
+  size_t taken_ = 0;
   int64_t line_number_ = 0;
   Encoding encoding_ = Encoding::kBytes;
   bool after_return_ = false;
 };
 
-}  // namespace kvtier::internal
+}  // namespace kvtier::text
