@@ -17,36 +17,43 @@ constexpr int kMaxWindowTokens = 1 << 30;
 const Section::Keys kWidthKeys = {"hidden_size", "n_embd", "d_model", "n_embed"};
 const Section::Keys kQueryHeadKeys = {"num_attention_heads", "n_head", "n_heads", "num_heads",
                                       "attention_heads"};
-const Section::Keys kKvHeadKeys = {"num_key_value_heads",   "num_kv_heads",         "n_head_kv",
-                                   "multi_query_group_num", "num_attention_groups", "n_kv_heads"};
+const Section::Keys kKvHeadKeys = {
+    "num_key_value_heads",  "num_kv_heads", "n_head_kv", "multi_query_group_num",
+    "num_attention_groups", "n_kv_heads",   "kv_n_heads"};
 const Section::Keys kHeadDimKeys = {"head_dim", "attention_head_dim", "kv_channels"};
 
-int ReadKvHeads(const Section& config) {
-  std::optional<int> heads = config.Whole(kKvHeadKeys);
+// MPT and DBRX.
+int ReadNestedKvHeads(const Section& nested, const Section& config) {
+  const std::string type = nested.Word({"attn_type"});
+  const std::optional<int> grouped = nested.Over(config).Whole({"kv_n_heads"});
+  if (nested.Flag({"prefix_lm"}) == true) nested.Fail("prefix_lm", kNotCausal);
+  if (ReadWindow(nested)) nested.Fail("sliding_window_size", "is not understood here");
+  RefuseUnknownKeys(nested, Doubt::kStructure);
+  if (type == "multiquery_attention") return 1;
+  if (type == "grouped_query_attention" || (type.empty() && grouped))
+    return nested.Over(config).Required({"kv_n_heads"});
+  if (!type.empty() && type != "multihead_attention") {
+    nested.Fail("attn_type", "is a kind of attention whose cache is not known");
+  }
+  return ReadQueryHeads(config);
+}
+
+int ReadKvHeads(const Section& config, const Family& family) {
+  if (family.quirk == Quirk::kListedHeads) return 1;  // until ApplyLists
   // Falcon's old decoder names several KV heads, but uses one.
-  if (config.Flag({"multi_query"}) == true && config.Flag({"new_decoder_architecture"}) != true) {
-    heads = 1;
-  }
-  if (config.Flag({"multi_query_attention"}) == false) heads.reset();
-  // MPT and DBRX.
-  if (const std::optional<Section> nested = config.Enter({"attn_config"})) {
-    const std::string type = nested->Word({"attn_type"});
-    const std::optional<int> grouped = nested->Whole({"kv_n_heads"});
-    if (type == "multiquery_attention") {
-      heads = 1;
-    } else if (type.empty() || type == "grouped_query_attention") {
-      heads = grouped.value_or(1);
-    } else if (type != "multihead_attention") {
-      nested->Fail("attn_type", "is a kind of attention whose cache is not known");
-    }
-    if (ReadWindow(*nested)) nested->Fail("sliding_window_size", "is not understood here");
-    RefuseUnknownKeys(*nested, Doubt::kMechanism);
-  }
-  return heads ? *heads : ReadQueryHeads(config);
+  if (config.Flag({"multi_query"}) == true && config.Flag({"new_decoder_architecture"}) != true)
+    return 1;
+  if (config.Flag({"multi_query_attention"}) == false) return ReadQueryHeads(config);
+  if (const auto nested = config.Enter({"attn_config"})) return ReadNestedKvHeads(*nested, config);
+  const std::optional<int> heads = config.Agreed(kKvHeadKeys);
+  if (heads) return *heads;
+  if (config.Flag({"multi_query_attention"}) == true)
+    config.Fail("multi_query_group_num", "is missing");
+  return ReadQueryHeads(config);
 }
 
 MhaShape ReadMha(const Section& config, const Family& family) {
-  MhaShape shape{.kv_heads = ReadKvHeads(config), .head_dim = ReadHeadDim(config, family)};
+  MhaShape shape{.kv_heads = ReadKvHeads(config, family), .head_dim = ReadHeadDim(config, family)};
   const int value_head_dim = config.Whole({"v_head_dim"}, 0).value_or(0);
   shape.value_head_dim = value_head_dim > 0 ? value_head_dim : shape.head_dim;
   return shape;
@@ -86,6 +93,13 @@ std::variant<MhaShape, MlaShape> ReadShape(const Section& config, const Family& 
     shape.rope_dim = config.Whole({"swa_qk_rope_head_dim"}, 0).value_or(shape.rope_dim);
   }
   return shape;
+}
+
+// 0 if it is missing or off.
+int ReadLayerWindow(const Section& config, const Family& family) {
+  if (family.quirk == Quirk::kHalvedWindow) return config.Required({"local_attention"}, 2) / 2;
+  if (family.quirk == Quirk::kWindowSize) return config.Required({"window_size"});
+  return std::min(ReadWindow(config).value_or(0), kMaxWindowTokens);
 }
 
 int64_t ReadIndexBytes(const Section& config, const Family& family, DType model_dtype) {
@@ -136,7 +150,7 @@ void ApplyBlocks(const Section& config, std::vector<std::optional<Attention>>& l
       const int in_group = block->Required({"n_heads_in_group"}, 1, heads);
       if (heads % in_group != 0) block->Fail("n_heads_in_group", "does not divide the heads");
       shape->kv_heads = heads / in_group;
-      RefuseUnknownKeys(*block, Doubt::kStructure);
+      RefuseUnknownKeys(*block, Doubt::kAll);
     }
   }
 }
@@ -145,8 +159,10 @@ void ApplyBlocks(const Section& config, std::vector<std::optional<Attention>>& l
 void ApplyLists(const Section& config, const Family& family,
                 std::vector<std::optional<Attention>>& layers) {
   const int count = std::ssize(layers);
-  const auto heads =
-      ReadPerLayer(config, "num_key_value_heads_per_layer", count, 1, Section::kMaxDimension);
+  const bool listed = family.quirk == Quirk::kListedHeads;
+  const std::string key = listed ? "num_kv_heads" : "num_key_value_heads_per_layer";
+  const auto heads = ReadPerLayer(config, key, count, 1, Section::kMaxDimension);
+  if (listed && !heads) config.Fail(key, "is missing");
   const auto windows = ReadPerLayer(config, "sliding_windows", count, 0, kMaxWindowTokens);
   const std::vector<int> rope = family.quirk == Quirk::kNoRopeLayers ? ReadRopeLayers(config, count)
                                                                      : std::vector<int>(count, 1);
@@ -167,7 +183,7 @@ void IgnoreShapeKeys(const Section& config) {
   for (const Section::Keys keys : {kQueryHeadKeys, kKvHeadKeys, kHeadDimKeys}) config.Find(keys);
   config.Ignore(
       "v_head_dim sliding_window sliding_window_size use_sliding_window attention_chunk_size "
-      "index_head_dim");
+      "index_head_dim multi_query multi_query_attention new_decoder_architecture");
   if (config.Flag({"use_mla"}) == false) config.Ignore("qk_rope_head_dim");
 }
 
@@ -183,7 +199,7 @@ std::vector<std::optional<Attention>> ReadAttention(const Section& config, const
 
   std::vector<std::optional<Attention>> layers(count);
   for (int i = 0; i < count && config.status().ok(); ++i) {
-    const LayerType type = types[i];
+    const LayerType type = types[i] == LayerType::kSlidingHybrid ? LayerType::kSliding : types[i];
     if (type == LayerType::kRecurrent || type == LayerType::kNothing) continue;
     Section own = of_windows && type == LayerType::kSliding ? of_windows->Over(config) : config;
     if (overrides && overrides->contains(i)) own = overrides->at(i).Over(own);
@@ -192,7 +208,7 @@ std::vector<std::optional<Attention>> ReadAttention(const Section& config, const
     layer.shape = ReadShape(own, family, type, /*by_type=*/!overrides);
     if (type == LayerType::kSliding) {
       layer.kind = GroupKind::kWindow;
-      layer.window = std::min(ReadWindow(own).value_or(0), kMaxWindowTokens);
+      layer.window = ReadLayerWindow(own, family);
       if (layer.window == 0) own.Fail("sliding_window", "is missing or off, but a layer has one");
     } else if (type == LayerType::kChunked) {
       layer.kind = GroupKind::kChunked;
@@ -205,6 +221,8 @@ std::vector<std::optional<Attention>> ReadAttention(const Section& config, const
   ApplyLists(config, family, layers);
 
   IgnoreShapeKeys(config);
+  if (family.quirk == Quirk::kHalvedWindow) config.Ignore("local_attention");
+  if (family.quirk == Quirk::kWindowSize) config.Ignore("window_size");
   if (family.known())
     config.Ignore(
         "swa_num_key_value_heads swa_head_dim swa_v_head_dim swa_kv_lora_rank "
@@ -214,7 +232,7 @@ std::vector<std::optional<Attention>> ReadAttention(const Section& config, const
     for (const auto& [layer, own] : *overrides) {
       if (own.Find({"skip"})) own.Fail("skip", "is not understood");
       IgnoreShapeKeys(own);
-      RefuseUnknownKeys(own, Doubt::kStructure);
+      RefuseUnknownKeys(own, Doubt::kAll);
     }
   }
   return layers;
@@ -222,12 +240,15 @@ std::vector<std::optional<Attention>> ReadAttention(const Section& config, const
 
 int ReadHiddenSize(const Section& config) { return config.Required(kWidthKeys); }
 
-int ReadQueryHeads(const Section& config) { return config.Required(kQueryHeadKeys); }
+int ReadQueryHeads(const Section& config) {
+  const std::optional<int> heads = config.Agreed(kQueryHeadKeys);
+  return heads ? *heads : config.Required(kQueryHeadKeys);
+}
 
 int ReadHeadDim(const Section& config, const Family& family) {
   const bool doubled = family.quirk == Quirk::kDoubleWidth;
   const std::optional<int> stated =
-      doubled ? config.Whole({"head_dim", "attention_head_dim"}) : config.Whole(kHeadDimKeys);
+      doubled ? config.Whole({"head_dim", "attention_head_dim"}) : config.Agreed(kHeadDimKeys);
   if (stated) return *stated;
   const int width = ReadHiddenSize(config) * (doubled ? 2 : 1);
   const int heads = ReadQueryHeads(config);

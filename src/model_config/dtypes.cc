@@ -43,9 +43,13 @@ std::optional<DType> ReadQuantizedKv(const Section& quantization) {
       section.Fail(*key, absl::StrCat("asks for KV other than fp8 with fixed scales", kRemedy));
     }
   }
-  for (const std::string& key : section.Unread()) {
-    if (absl::StartsWith(key, "kv_") || absl::StrContains(key, "_kv")) {
-      section.Fail(key, absl::StrCat("may change the KV's dtype, and is not understood", kRemedy));
+  // Quark keeps its settings for the KV under `export`.
+  for (const Section& part : {section, section.Enter({"export"}).value_or(section)}) {
+    part.Ignore("min_kv_scale");
+    for (const std::string& key : part.Unread()) {
+      if (absl::StartsWith(key, "kv_") || absl::StrContains(key, "_kv")) {
+        part.Fail(key, absl::StrCat("may change the KV's dtype, and is not understood", kRemedy));
+      }
     }
   }
   return dtype;

@@ -21,15 +21,16 @@ using enum Recurrence;
   " head_dim=256 linear_conv_kernel_dim=4 linear_key_head_dim=128 " \
   "linear_value_head_dim=128 linear_num_key_heads=16 linear_num_value_heads=32"
 #define MAMBA " mamba_d_conv=4 mamba_expand=2 mamba_n_groups=1 mamba_d_state="
+#define INKLING KV "8 head_dim=128 conv_kernel_size=4 swa_head_dim=128 swa_num_key_value_heads="
 #define QWEN " use_sliding_window=false sliding_window=4096 max_window_layers="
 
 constexpr Family kFamilies[] = {
     // Full attention, or one window for all layers.
-    {"apertus apertus1p5_text arcee aria_text biogpt bloom chameleon codegen cohere ctrl dbrx "
+    {"apertus apertus1p5_text arcee aria_text biogpt bloom chameleon codegen cohere ctrl "
      "deepseek_ocr2_text diffllama flex_olmo gpt2 gpt-sw3 gpt_neox gpt_neox_japanese gptj granite "
      "granite4_vision_text granitemoe granitemoeshared hunyuan_v1_dense hunyuan_v1_moe "
      "hunyuan_vl_text hyperclovax jais2 llama llava llava_next mpt nanochat nemotron olmo olmo2 "
-     "olmoe opt persimmon phi phi3 phi3_v xglm"},
+     "olmoe openai-gpt opt persimmon phi phi3 phi3_v xglm"},
     {"ernie4_5_moe ernie4_5_vl_moe_text granite_docling_text", KV "4"},
     {"exaone glm4_moe glm4v_moe_text glm_ocr_text mixtral phi4_multimodal phimoe", KV "8"},
     {"glm4v_text starcoder2", KV "2"},
@@ -48,11 +49,21 @@ constexpr Family kFamilies[] = {
     {"qwen3_vl_moe qwen3_vl_moe_text", KV "16"},
     {"falcon gpt_bigcode", "multi_query=true"},
     {"mistral ministral", KV "8 sliding_window=4096"},
+    {"dbrx", "kv_n_heads=1"},
+    {.model_types = "openelm",
+     .quirk = kListedHeads,
+     .ignored = "num_gqa_groups num_query_heads share_input_output_layers"},
+    {.model_types = "step3_text",
+     .defaults = "num_attention_groups=1 head_dim=256",
+     .ignored = "share_q_dim"},
+    {.model_types =
+         "bert bert-generation camembert data2vec-text electra ernie megatron-bert rembert roberta "
+         "roberta-prelayernorm roc_bert roformer xlm-roberta xlm-roberta-xl xmod",
+     .quirk = kEncoder},
     {"moshi", "sliding_window=3000"},
     {.model_types = "qwen3_moe", .defaults = KV "4" QWEN "0", .ignored = "max_window_layers"},
     {.model_types = "qwen3_omni_moe_text", .defaults = KV "4", .ignored = "max_window_layers"},
     {.model_types = "doge", .ignored = "keep_window_size"},
-    {.model_types = "gpt_neo", .ignored = "attention_layers attention_types window_size"},
     {.model_types = "hrm_text",
      .defaults = "head_dim=128 H_cycles=2 L_cycles=3",
      .quirk = kCycledLayers,
@@ -85,6 +96,16 @@ constexpr Family kFamilies[] = {
      "SSSSSF", "", kByKeys, kGlobalHeads},
     {"beam", KV "8 head_dim=128 sliding_window=512", kCycle, "SSSSSF", "", kByKeys, kLastLayerFull},
     {"gpt_oss", KV "8 head_dim=64 sliding_window=128", kCycle, "SF"},
+    {.model_types = "gpt_neo",
+     .defaults = "window_size=256",
+     .rule = kListed,
+     .quirk = kWindowSize,
+     .ignored = "attention_types"},
+    {"modernbert-decoder", "local_attention=128 sliding_window=64", kCycle, "FSS",
+     "global_attn_every_n_layers", kByKeys, kHalvedWindow},
+    {"dory",
+     KV "4 head_dim=256 sliding_window=1024 n_input_layers=8 n_output_layers=8 n_recurrent_loops=2",
+     kCycle, "SSSF", "", kByKeys, kLoopedMiddle},
     {"granite_swa", KV "4 sliding_window=128", kCycle, "FSSS"},
     {"granitemoe_swa", "sliding_window=128", kCycle, "FSSS"},
     {"kolibri1", KV "4 head_dim=128 sliding_window=513", kCycle, "SSSSF"},
@@ -124,13 +145,15 @@ constexpr Family kFamilies[] = {
      kStatedInnerWidth},
     {"jamba", KV "8 attn_layer_period=8 attn_layer_offset=4" MAMBA "16", kAttentionPeriodic, "", "",
      kMamba},
-    {"zamba", KV "16" MAMBA "16", kListed, "", "", kMamba, kDoubleWidth},
+    {"zamba", KV "16 attn_layer_period=6 attn_layer_offset=4" MAMBA "16", kHybridPeriodic, "", "",
+     kMamba, kDoubleWidth, "attention_hidden_size"},
     {"mamba2", "state_size=128 expand=2 conv_kernel=4 n_groups=8", kCycle, "R", "", kMamba2},
     {"bamba", KV "8" MAMBA "256", kAttentionListed, "R", "", kMamba2},
     {"falcon_h1", KV "8 mamba_d_ssm=1024" MAMBA "256", kCycle, "H", "", kMamba2},
     {"granitemoehybrid", "mamba_d_head=auto" MAMBA "256", kCycle, "R", "", kMamba2},
     {"zamba2", "mamba_d_head=auto" MAMBA "64", kListed, "", "", kMamba2, kDoubleWidth,
-     "hybrid_layer_ids num_query_groups"},
+     "attention_hidden_size hybrid_layer_ids num_query_groups num_mem_blocks use_mem_rope "
+     "use_mem_eff_path use_shared_attention_adapter"},
     {"nemotron_h",
      KV "8 head_dim=128 ssm_state_size=128 mamba_num_heads=128 mamba_head_dim=64 n_groups=8 "
         "conv_kernel=4 mamba_ssm_cache_dtype=float32",
@@ -149,17 +172,26 @@ constexpr Family kFamilies[] = {
      kShortConvolution},
     {"recurrent_gemma", "attention_window_size=2048 conv1d_width=4", kCycle, "RRS", "",
      kGatedLinearUnit},
+    {"rwkv", "", kCycle, "R", "", kRwkv},
+    {"xlstm", "num_heads=8 qk_dim_factor=0.5 v_dim_factor=1 inference_state_dtype=float32", kCycle,
+     "R", "", kMatrixLstm, kNone,
+     "num_blocks return_last_states max_inference_chunksize chunkwise_kernel"},
+    {"zaya", KV "2 head_dim=128 cca_time0=2 cca_time1=2", kCycle, "H", "", kConvolvedQueries},
+    {"inkling_text", INKLING "16 sliding_window=512", kCycle, "WWWWWH", "", kConvolvedKv},
+    {"inkling2_text", INKLING "8 sliding_window=1024", kCycle, "WWWWWH", "", kConvolvedKv},
+    {"inkling2_loop_text",
+     INKLING
+     "8 sliding_window=1024 loop_layer_index_start=6 loop_layer_index_end=18 loop_num_passes=3",
+     kCycle, "WWWWWH", "", kConvolvedKv, kLoopedMiddle, "loop_gate_rank"},
 
     // Caches that layer groups do not describe, or whose parts are not known here.
     {"deepseek_v4", "compress_ratios=4"},
     {"glm5_next glm5_next_text", "index_kpool=16"},
     {"qwen4_text qwen4_exp_text qwen4_moe_text", "indexer_compress_ratio=4"},
     {"kolibri1_1", "index_compression=16"},
-    {"dory", "n_recurrent_loops=2"},
     {"mllama mllama_text_model", "cross_attention_layers=true"},
     {.model_types = "blt cpmant diffusion_gemma_text gemma4_assistant gemma4_unified_assistant "
-                    "idefics inkling_text inkling2_text inkling2_loop_text modernbert-decoder "
-                    "openai-gpt reformer rwkv t5gemma2_text unlimited_ocr_text xlnet xlstm zaya",
+                    "idefics paligemma reformer t5gemma2_text unlimited_ocr_text xlnet",
      .quirk = kUnsupported},
 };
 
@@ -167,6 +199,7 @@ constexpr Family kFamilies[] = {
 #undef MLA
 #undef DELTA
 #undef MAMBA
+#undef INKLING
 #undef QWEN
 
 constexpr std::pair<absl::string_view, absl::string_view> kNestedDefaults[] = {

@@ -15,6 +15,7 @@ enum class LayerRule {
   kWindowsWithoutRope,
   kAttentionListed,    // recurrent but for `attn_layer_indices` or `full_attn_idxs`
   kAttentionPeriodic,  // recurrent but for `attn_layer_period` and `attn_layer_offset`
+  kHybridPeriodic,     // recurrent, and hybrid in the third layer and periodically after it
 };
 
 enum class Recurrence {
@@ -26,6 +27,10 @@ enum class Recurrence {
   kLightning,
   kShortConvolution,
   kGatedLinearUnit,
+  kRwkv,
+  kMatrixLstm,
+  kConvolvedQueries,  // Zaya's attention, which also delays half of V by a token
+  kConvolvedKv,       // Inkling's convolutions of K, V and each sublayer's output
 };
 
 // Where a family's code departs from what its keys mean elsewhere.
@@ -40,6 +45,11 @@ enum class Quirk {
   kPlainIndex,         // index keys have the model's dtype, and only listed layers have them
   kNoRopeLayers,       // those layers keep no rotary part
   kStatedInnerWidth,   // `intermediate_size` is the mixer's width
+  kLoopedMiddle,       // the middle layers run several times, each with a cache of its own
+  kHalvedWindow,       // the window is half of `local_attention`
+  kWindowSize,         // the window is `window_size`
+  kListedHeads,        // `num_kv_heads` has an entry for each layer
+  kEncoder,            // causal only with `is_decoder`
   kUnsupported,
 };
 

@@ -24,7 +24,7 @@ constexpr char kPatternKeys[] =
     "attn_type_list block_types full_attention_interval full_attn_idxs "
     "global_attention_every_n_layers global_attn_every_n_layers hybrid_layer_pattern "
     "hybrid_override_pattern interleaved_sliding_window layer_group_size max_window_layers "
-    "prefix_dense_sliding_window_pattern sliding_window_pattern";
+    "local_layer_ids prefix_dense_sliding_window_pattern sliding_window_pattern";
 
 template <typename Letter>
 Types ForEach(int layers, Letter letter_of) {
@@ -87,6 +87,7 @@ std::optional<std::pair<std::string, std::string>> FindList(const Section& confi
                        {"mamba", 'R'},
                        {"conv", 'R'},
                        {"hybrid", 'H'},
+                       {"hybrid_sliding", 'W'},
                        {"mlp", '-'},
                        {"moe", '-'}});
   }
@@ -97,6 +98,9 @@ std::optional<std::pair<std::string, std::string>> FindList(const Section& confi
   if (const auto key = config.Find({"hybrid_layer_pattern"})) {
     return list(*key, {{"0", 'F'}, {"1", 'S'}});
   }
+  if (const auto key = config.Find({"attention_layers"})) {
+    return list(*key, {{"global", 'F'}, {"local", 'S'}});
+  }
   return std::nullopt;
 }
 
@@ -104,8 +108,9 @@ std::optional<int> CountLayers(const Section& config, const Family& family) {
   if (family.quirk == Quirk::kDoubleLayers) {
     if (const auto pairs = config.Whole({"num_layers"}, 1, kMaxLayers / 2)) return 2 * *pairs;
   }
-  const std::optional<int> layers =
-      config.Whole({"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, 1, kMaxLayers);
+  const std::optional<int> layers = config.Agreed(
+      {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_transformer_layers"}, 1,
+      kMaxLayers);
   if (family.quirk != Quirk::kCycledLayers) return layers;
   const int runs =
       config.Required({"H_cycles"}, 1, 64) * (config.Required({"L_cycles"}, 1, 64) + 1);
@@ -152,14 +157,24 @@ Types Uniform(const Section& config, const Family& family, int layers) {
 }
 
 Types Cycle(const Section& config, const Family& family, int layers) {
+  if (family.recurrence == Recurrence::kConvolvedKv) {
+    if (const auto local = config.Wholes({"local_layer_ids"}, 0)) {
+      return ForEach(layers, [&](int i) { return Has(*local, i) ? 'W' : 'H'; });
+    }
+  }
   std::string cycle(family.cycle);
-  if (family.recurrence == Recurrence::kGatedLinearUnit && config.Find({"block_types"})) {
-    cycle = Spell(config, "block_types", {{"recurrent", 'R'}, {"attention", 'S'}});
+  const std::optional<std::string> blocks = family.recurrence == Recurrence::kGatedLinearUnit
+                                                ? config.Find({"block_types", "_block_types"})
+                                                : std::nullopt;
+  if (blocks) {
+    cycle = Spell(config, *blocks, {{"recurrent", 'R'}, {"attention", 'S'}});
   } else if (const std::string key(family.period_key); !key.empty()) {
     if (config.Word({key}).starts_with('l')) {
       cycle = Spell(config, key, {{"l", 'S'}, {"g", 'F'}});
     } else if (const std::optional<int> period = config.Whole({key}, 0, kMaxLayers)) {
-      cycle = std::string(std::max(*period - 1, 0), cycle.front()) + 'F';
+      const size_t others = std::max(*period - 1, 0);
+      cycle = cycle.front() == 'F' ? 'F' + std::string(others, cycle.back())
+                                   : std::string(others, cycle.front()) + 'F';
     }
     config.Ignore("_" + key);
   }
@@ -202,10 +217,37 @@ Types ApplyRule(const Section& config, const Family& family, int layers) {
       const int offset = config.Required({"attn_layer_offset"}, 0, period - 1);
       return ForEach(layers, [&](int i) { return i % period == offset ? 'F' : 'R'; });
     }
+    case LayerRule::kHybridPeriodic: {
+      const int period = config.Required({"attn_layer_period"});
+      const int offset = config.Required({"attn_layer_offset"}, 0);
+      return ForEach(layers, [&](int i) {
+        return i == 2 || (i > 2 && (i - 3) % period == offset) ? 'H' : 'R';
+      });
+    }
     case LayerRule::kListed:
       config.Fail("layer_types", "is missing");
   }
   return Types(layers, LayerType::kFull);
+}
+
+// Further passes over the middle layers count as layers after the last, as in transformers' cache.
+void AddLoops(const Section& config, Types& types) {
+  const int layers = std::ssize(types);
+  const int begin = config.Required({"loop_layer_index_start", "n_input_layers"}, 0, layers);
+  const int end = config.Find({"loop_layer_index_end"})
+                      ? config.Required({"loop_layer_index_end"}, begin, layers)
+                      : layers - config.Required({"n_output_layers"}, 0, layers - begin);
+  config.Whole({"n_recurrent_layers"}, end - begin, end - begin);
+  if (const std::string mode = config.Word({"recurrent_kv_cache_mode"});
+      !mode.empty() && mode != "per_loop") {
+    config.Fail("recurrent_kv_cache_mode", "makes the KV depend on where a step began");
+  }
+  const Types middle(types.begin() + begin, types.begin() + end);
+  const int passes = config.Required({"loop_num_passes", "n_recurrent_loops"}, 1,
+                                     1 + (kMaxLayers - layers) / std::max(end - begin, 1));
+  for (int pass = 1; pass < passes; ++pass) types.insert(types.end(), middle.begin(), middle.end());
+  // Dory's files count each MLP as a layer, and its code does not.
+  if (types.front() != LayerType::kNothing) std::erase(types, LayerType::kNothing);
 }
 
 }  // namespace
@@ -227,6 +269,7 @@ std::vector<LayerType> ReadLayerTypes(const Section& config, const Family& famil
       (family.quirk == Quirk::kLastLayerFull && !config.Find({"layer_types"}))) {
     types.back() = LayerType::kFull;
   }
+  if (family.quirk == Quirk::kLoopedMiddle) AddLoops(config, types);
   if (config.Flag({"use_dsa"}) == false) {
     std::ranges::replace(types, LayerType::kIndexed, LayerType::kFull);
   } else if (config.Whole({"index_head_dim"}, 0) > 0 && family.quirk != Quirk::kPlainIndex &&
@@ -237,7 +280,7 @@ std::vector<LayerType> ReadLayerTypes(const Section& config, const Family& famil
 }
 
 std::optional<int> ReadWindow(const Section& config) {
-  const std::optional<int> window = config.Whole(
+  const std::optional<int> window = config.Agreed(
       {"sliding_window", "sliding_window_size", "attention_window_size", "local_attention_window"},
       -1, kMaxInt);
   if (config.Flag({"use_sliding_window"}) == false || window <= 0) return std::nullopt;

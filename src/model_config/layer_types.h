@@ -16,9 +16,15 @@ enum class LayerType : char {
   kSliding = 'S',
   kChunked = 'C',
   kRecurrent = 'R',
-  kHybrid = 'H',  // full and recurrent
+  kHybrid = 'H',         // full and recurrent
+  kSlidingHybrid = 'W',  // sliding and recurrent
   kNothing = '-',
 };
+
+inline bool HasState(LayerType type) {
+  return type == LayerType::kRecurrent || type == LayerType::kHybrid ||
+         type == LayerType::kSlidingHybrid;
+}
 
 // One for each layer, without draft layers, and at least one even after an error.
 std::vector<LayerType> ReadLayerTypes(const Section& config, const Family& family);

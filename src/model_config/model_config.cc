@@ -77,19 +77,21 @@ absl::StatusOr<std::vector<LayerGroup>> GroupAttention(std::vector<std::optional
   return groups;
 }
 
-absl::StatusOr<LayerGroup> GroupStates(const RecurrentState& state, std::vector<int> layers,
-                                       DType model_dtype, const ModelConfigOptions& options) {
-  const DType dtype = options.state_dtype.value_or(state.dtype.value_or(model_dtype));
+// `states` has one for each of `layers`, all of one dtype.
+absl::StatusOr<LayerGroup> GroupStates(const std::vector<RecurrentState>& states,
+                                       std::vector<int> layers, DType model_dtype,
+                                       const ModelConfigOptions& options) {
+  const DType dtype = options.state_dtype.value_or(states[0].dtype.value_or(model_dtype));
   std::vector<PlaneSpec> planes;
   for (int i = 0; i < std::ssize(layers); ++i) {
     for (const int64_t bytes :
-         {state.convolution * DTypeBytes(model_dtype), state.state * DTypeBytes(dtype)}) {
+         {states[i].convolution * DTypeBytes(model_dtype), states[i].state * DTypeBytes(dtype)}) {
       if (bytes > 0) planes.push_back({.layer = i, .page_bytes = bytes});
     }
   }
   KVTIER_ASSIGN_OR_RETURN(
       KvGeometry geometry,
-      KvGeometry::FromPlanes(planes, state.state > 0 ? dtype : model_dtype, options.page_size));
+      KvGeometry::FromPlanes(planes, states[0].state > 0 ? dtype : model_dtype, options.page_size));
   return LayerGroup{std::move(geometry), GroupKind::kRecurrent, 0, std::move(layers)};
 }
 
@@ -106,6 +108,7 @@ class ModelReader {
     RefuseOtherModels(top_);
     if (const std::string own = text_.Word({"model_type"}); !own.empty()) type = own;
     family_ = FindFamily(type);
+    is_foreign_ = !type.empty() && !family_.known();
     text_.AddDefaults(family_.defaults);
     if (nested_) text_.AddDefaults(NestedDefaults(type));
     text_.Ignore(family_.ignored);
@@ -126,18 +129,14 @@ class ModelReader {
         ReadAttention(text_, family_, types, model_dtype);
     const std::vector<SharedLayer> shared = ShareLayers(types, attention);
     std::vector<int> recurrent;
-    for (int i = 0; i < std::ssize(types); ++i) {
-      if (types[i] == LayerType::kRecurrent || types[i] == LayerType::kHybrid) {
-        recurrent.push_back(i);
-      }
+    std::vector<RecurrentState> states;
+    for (int i = 0; i < std::ssize(types) && top_.status().ok(); ++i) {
+      if (!HasState(types[i])) continue;
+      recurrent.push_back(i);
+      states.push_back(ReadRecurrentState(text_, family_, attention[i], options.ranks));
     }
-    RecurrentState state;
-    if (recurrent.empty()) {
-      IgnoreRecurrentState(text_, family_);
-    } else {
-      state = ReadRecurrentState(text_, family_, options.ranks);
-    }
-    RefuseUnknownKeys(text_, family_.known() ? Doubt::kMechanism : Doubt::kStructure);
+    if (recurrent.empty()) IgnoreRecurrentState(text_, family_);
+    RefuseUnknownKeys(text_, is_foreign_ ? Doubt::kAll : Doubt::kStructure);
     if (nested_) {
       // Some configs repeat the text model's keys at the top.
       for (const std::string& key : top_.Unread()) {
@@ -152,7 +151,7 @@ class ModelReader {
         GroupAttention(std::move(attention), kv_dtype.value_or(model_dtype), options));
     if (!recurrent.empty()) {
       KVTIER_ASSIGN_OR_RETURN(LayerGroup group,
-                              GroupStates(state, recurrent, model_dtype, options));
+                              GroupStates(states, recurrent, model_dtype, options));
       groups.push_back(std::move(group));
     }
     if (groups.empty()) return InvalidArgument("none of the model's layers keeps a cache");
@@ -163,13 +162,16 @@ class ModelReader {
   // Nothing stands for the model's dtype.
   absl::StatusOr<std::optional<DType>> KvDType(const ModelConfigOptions& options,
                                                const std::optional<Section>& file) const {
-    const Section::Keys keys = {"quantization_config", "compression_config"};
+    const Section::Keys keys = {"quantization_config", "compression_config", "quantization"};
     std::optional<Section> quantization = top_.Enter(keys);
     const std::optional<Section> of_text = text_.Enter(keys);
     if (!quantization) quantization = of_text ? of_text : file;
     const Section both = text_.Over(top_);
     both.Ignore("kv_cache_dtype");
+    const bool quantizes = both.Word({"cache_implementation"}).ends_with("quantized");
     if (options.kv_dtype) return options.kv_dtype;
+    if (quantizes)
+      both.Fail("cache_implementation", "asks for quantised KV; give the KV dtype to go on");
     const std::optional<DType> stated = ReadDType(both, {"kv_cache_dtype"});
     if (stated || !quantization) return stated;
     const std::optional<DType> dtype = ReadQuantizedKv(*quantization);
@@ -199,6 +201,8 @@ class ModelReader {
   Section text_;
   bool nested_ = false;
   Family family_;
+  // It names a model_type whose code is not known.
+  bool is_foreign_ = false;
 };
 
 absl::StatusOr<ModelGeometry> ReadModel(const Section& config, const ModelConfigOptions& options,

@@ -1,9 +1,9 @@
 #include "model_config/recurrent_state.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "model_config/attention.h"
 #include "model_config/dtypes.h"
 #include "model_config/refusals.h"
 
@@ -17,7 +17,7 @@ class StateReader {
   StateReader(Section config, const Family& family, int ranks)
       : config_(std::move(config)), family_(family), ranks_(ranks) {}
 
-  RecurrentState Read() const {
+  RecurrentState Read(const std::optional<Attention>& attention) const {
     switch (Kind()) {
       case Recurrence::kMamba:
         return Mamba(/*convolves_groups=*/false);
@@ -39,6 +39,17 @@ class StateReader {
         const int64_t width = Share("lru_width", stated ? *stated : ReadHiddenSize(config_));
         return {width * Steps({"conv1d_width"}), width, DType::kFloat32};
       }
+      case Recurrence::kRwkv: {
+        // The last input of each of its two mixers; a numerator, a denominator and their exponent.
+        const int width = ReadHiddenSize(config_);
+        config_.Whole({"attention_hidden_size"}, width, width);
+        return {2 * Share("hidden_size", width), 3 * Share("hidden_size", width), DType::kFloat32};
+      }
+      case Recurrence::kMatrixLstm:
+        return MatrixLstm();
+      case Recurrence::kConvolvedQueries:
+      case Recurrence::kConvolvedKv:
+        return OfAttention(attention);
       case Recurrence::kByKeys:
         config_.Fail(config_
                          .Find({"layer_types", "layers_block_type", "hybrid_override_pattern",
@@ -113,9 +124,41 @@ class StateReader {
     const int64_t width = source.Required({"linear_head_dim", "head_dim"});
     if (nested) {
       nested->Ignore("kda_layers full_attn_layers");
-      RefuseUnknownKeys(*nested, Doubt::kStructure);
+      RefuseUnknownKeys(*nested, Doubt::kAll);
     }
     return {3 * heads * width * steps, heads * width * width, DType::kFloat32};
+  }
+
+  // For each head a matrix, a normaliser and a stabiliser.
+  RecurrentState MatrixLstm() const {
+    const int heads = ReadQueryHeads(config_);
+    const auto head_dim = [&](absl::string_view key) {
+      const double width =
+          std::floor((ReadHiddenSize(config_) * config_.Factor(key) + 63) / 64) * 64;
+      if (width > Section::kMaxDimension) config_.Fail(key, "makes too wide a state");
+      return static_cast<int64_t>(std::min<double>(width, Section::kMaxDimension)) / heads;
+    };
+    const int64_t keys = head_dim("qk_dim_factor");
+    return {.state = Share("num_heads", heads) * (keys * head_dim("v_dim_factor") + keys + 1),
+            .dtype = ReadDType(config_, {"inference_state_dtype"})};
+  }
+
+  // The state of convolutions inside and around attention.
+  RecurrentState OfAttention(const std::optional<Attention>& attention) const {
+    const MhaShape* shape = attention ? std::get_if<MhaShape>(&attention->shape) : nullptr;
+    if (shape == nullptr) {
+      config_.Fail("layer_types", "has a kind of layer that this model_type does not");
+      return {};
+    }
+    const int64_t keys = Share("num_key_value_heads", shape->kv_heads) * shape->head_dim;
+    if (Kind() == Recurrence::kConvolvedKv) {
+      config_.Whole({"number_of_conv_states"}, 4, 4);
+      const int64_t channels = 2 * keys + 2 * Share("hidden_size", ReadHiddenSize(config_));
+      return {.state = channels * Steps({"conv_kernel_size", "sconv_kernel_size"}),
+              .dtype = DType::kFloat32};
+    }
+    const int64_t queries = Share("num_attention_heads", ReadQueryHeads(config_)) * shape->head_dim;
+    return {(queries + keys) * (Steps({"cca_time0"}) + Steps({"cca_time1"})), keys / 2};
   }
 
   Section config_;
@@ -125,8 +168,9 @@ class StateReader {
 
 }  // namespace
 
-RecurrentState ReadRecurrentState(const Section& config, const Family& family, int ranks) {
-  RecurrentState state = StateReader(config, family, ranks).Read();
+RecurrentState ReadRecurrentState(const Section& config, const Family& family,
+                                  const std::optional<Attention>& attention, int ranks) {
+  RecurrentState state = StateReader(config, family, ranks).Read(attention);
   if (const auto stated = ReadDType(config, {"mamba_ssm_cache_dtype", "mamba_ssm_dtype"})) {
     state.dtype = stated;
   }

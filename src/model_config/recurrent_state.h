@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kvtier/geometry.h"
+#include "model_config/attention.h"
 #include "model_config/families.h"
 #include "model_config/section.h"
 
@@ -18,7 +19,9 @@ struct RecurrentState {
   std::optional<DType> dtype{};
 };
 
-RecurrentState ReadRecurrentState(const Section& config, const Family& family, int ranks);
+// `attention` is the same layer's, if it has any.
+RecurrentState ReadRecurrentState(const Section& config, const Family& family,
+                                  const std::optional<Attention>& attention, int ranks);
 
 // Counts as understood the keys of the family's recurrent layers, in a model that has none.
 void IgnoreRecurrentState(const Section& config, const Family& family);

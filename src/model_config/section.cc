@@ -3,6 +3,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/status.h"
@@ -119,10 +120,31 @@ std::optional<int> Section::Whole(Keys keys, int low, int high) const {
   return ToWhole(*value, low, high);
 }
 
+std::optional<int> Section::Agreed(Keys keys, int low, int high) const {
+  const std::optional<Value> first = Look(keys);
+  if (!first) return std::nullopt;
+  const int whole = ToWhole(*first, low, high);
+  for (const absl::string_view key : keys) {
+    const std::optional<Value> other = Look({key});
+    if (other && other->owner == first->owner && ToWhole(*other, low, high) != whole) {
+      Fail(key, absl::StrCat("differs from ", first->field.name, ", another name for the same"));
+    }
+  }
+  return whole;
+}
+
 int Section::Required(Keys keys, int low, int high) const {
   const std::optional<int> whole = Whole(keys, low, high);
   if (!whole) Fail(*keys.begin(), "is missing");
   return whole.value_or(low);
+}
+
+double Section::Factor(absl::string_view key) const {
+  double factor = 0;
+  if (absl::SimpleAtod(Word({key}), &factor) && factor > 0 && factor <= kMaxDimension)
+    return factor;
+  Fail(key, absl::StrCat("must be a number above 0, and at most ", kMaxDimension));
+  return 1;
 }
 
 std::optional<bool> Section::Flag(Keys keys) const {

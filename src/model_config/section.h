@@ -39,7 +39,11 @@ class Section {
   // The name that is set.
   std::optional<std::string> Find(Keys keys) const;
   std::optional<int> Whole(Keys keys, int low = 1, int high = kMaxDimension) const;
+  // Like Whole, where two of the names with different values are an error.
+  std::optional<int> Agreed(Keys keys, int low = 1, int high = kMaxDimension) const;
   int Required(Keys keys, int low = 1, int high = kMaxDimension) const;
+  // Above 0, and at most kMaxDimension.
+  double Factor(absl::string_view key) const;
   std::optional<bool> Flag(Keys keys) const;
   // In lower case. Empty if it is unset, a list or an object.
   std::string Word(Keys keys) const;

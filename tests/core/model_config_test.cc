@@ -69,6 +69,17 @@ TEST(ModelConfig, LayersOfOneKindAndShapeMakeAGroup) {
           {"attention": {"replace_with_linear": true}}, {"attention": {"n_heads_in_group": 2}}])",
        "full 0 64; full 3 128"},
       {R"("attn_config": {"kv_n_heads": 2, "clip_qkv": 8})", "full 0,1,2,3 512"},
+      {R"("model_type": "mpt", "attn_config": {"alibi": true})", "full 0,1,2,3 1024"},
+      {R"("model_type": "dbrx")", "full 0,1,2,3 256"},
+      {R"("model_type": "openelm", "num_kv_heads": [1, 1, 2, 2])", "full 0,1 128; full 2,3 256"},
+      {R"("model_type": "gpt_neo", "attention_layers": ["global", "local", "global", "local"])",
+       "full 0,2 512; window256 1,3 512"},
+      {R"("model_type": "bert", "is_decoder": true)", "full 0,1,2,3 1024"},
+      {R"("model_type": "novel", "no_repeat_ngram_size": 3, "rope_ratio": 5, "top_k": 50,
+          "architectures": ["Novel"], "n_kv_heads": 2, "num_key_value_heads": 2)",
+       "full 0,1,2,3 512"},
+      {R"("model_type": "llama", "training_run": 7, "cache_implementation": "static")",
+       "full 0,1,2,3 1024"},
       {R"("attn_type_list": [1, 1, 1, 1])", "full 0,1,2,3 1024"},
       {R"("model_type": "minimax_m1", "num_key_value_heads": 4, "attn_type_list": [0, 0, 0, 1])",
        absl::StrCat("full 3 256; recurrent 0,1,2 ", 3 * 4 * 16 * 16 * 2)},
@@ -127,6 +138,13 @@ TEST(ModelConfig, QuantizationDecidesTheKvDTypeUnlessItIsGiven) {
   EXPECT_THAT(with(fp4), HasSubstr("kv_cache_scheme asks"));
   EXPECT_EQ(with(fp4, {.kv_dtype = DType::kFloat32}), "full 0,1,2,3 2048");
   EXPECT_THAT(with(R"("kv_bits": 2)"), HasSubstr("kv_bits"));
+  EXPECT_THAT(with(R"("export": {"kv_cache_group": ["*k_proj"]})"), HasSubstr("kv_cache_group"));
+  EXPECT_EQ(with(R"("export": {"kv_cache_group": []})"), "full 0,1,2,3 1024");
+  for (const char* other :
+       {R"("quantization": {"kv_bits": 4})", R"("cache_implementation": "quantized")"}) {
+    EXPECT_THAT(SummaryOf(other), HasSubstr("give the KV dtype"));
+    EXPECT_EQ(SummaryOf(other, {.kv_dtype = DType::kFloat8E4M3}), "full 0,1,2,3 512");
+  }
 
   const TempDirectory folder;
   std::ofstream(folder / "config.json") << FourLayers(R"("dtype": "bfloat16")");
@@ -143,7 +161,19 @@ TEST(ModelConfig, WhatIsNotUnderstoodIsRefusedByName) {
       {R"("model_type": "novel", "attention_every": 2)", "attention_every"},
       {R"("model_type": "novel", "sliding_window": 8)", "sliding_window"},
       {R"("model_type": "novel", "swa_head_dim": 8)", "swa_head_dim"},
-      {R"("model_type": "rwkv")", "model_type is rwkv"},
+      {R"("model_type": "novel", "lookback": 8)", "lookback"},
+      {R"("model_type": "novel", "mask_token_id": 8)", "mask_token_id"},
+      {R"("model_type": "llama", "kv_downsample_scale": 4)", "kv_downsample_scale"},
+      {R"("model_type": "llama", "skip_attention": [1])", "skip_attention"},
+      {R"("model_type": "llama", "num_shared_layers": 2)", "num_shared_layers"},
+      {R"("model_type": "xlnet")", "model_type is xlnet"},
+      {R"("model_type": "bert")", "without is_decoder"},
+      {R"("model_type": "dory", "n_input_layers": 1, "n_output_layers": 1, "recurrent_kv_cache_mode": "last_loop")",
+       "recurrent_kv_cache_mode"},
+      {R"("num_key_value_heads": 4, "num_kv_heads": 2)", "num_kv_heads differs"},
+      {R"("head_dim": 4, "kv_channels": 2)", "kv_channels differs"},
+      {R"("causal": false)", "causal lets"},
+      {R"("attn_config": {"prefix_lm": true})", "prefix_lm"},
       {R"("sliding_window": 8, "sliding_window_pattern": 2)", "sliding_window_pattern"},
       {R"("compress_ratios": [0, 4, 128, 4])", "compress_ratios"},
       {R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},

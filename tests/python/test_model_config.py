@@ -48,6 +48,10 @@ FAMILIES = [
         "kda_layers": [1, 2, 4, 5, 7], "full_attn_layers": [3, 6], "num_heads": 4, "head_dim": 32,
         "short_conv_kernel_size": 3}}),
     ("lfm2", {"full_attn_idxs": [1, 4]}),
+    ("zamba", {"attn_layer_period": 2, "attn_layer_offset": 1}),
+    ("modernbert-decoder", {"global_attn_every_n_layers": 4, "local_attention": 32}),
+    ("dory", {"n_input_layers": 1, "n_output_layers": 2, "n_recurrent_loops": 3}),
+    ("inkling_text", {"local_layer_ids": [0, 3]}),
 ]  # fmt: skip
 
 
@@ -103,6 +107,30 @@ def test_each_layer_keeps_what_transformers_keeps(family, settings, monkeypatch)
     for source in (written | {"model_type": family}, config):
         model = kvtier.read_model_config(source, page_size=1, state_dtype=torch.float32)
         assert described(model) == expected
+
+
+@pytest.mark.parametrize("family", ["rwkv", "xlstm", "zaya"])
+def test_a_state_of_its_own_form_has_the_size_that_transformers_keeps(family):
+    heads = {"xlstm": {"num_heads": 2, "v_dim_factor": 1.5}, "zaya": {"cca_time0": 3}}
+    written = {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 64} | heads.get(family, {})
+    small = {"moe_intermediate_size": 8} if family == "zaya" else {}
+    config = AutoConfig.for_model(family, pad_token_id=0, **written | small)
+    with torch.no_grad():
+        output = AutoModelForCausalLM.from_config(config).eval()(
+            torch.ones(1, TOKENS).long(), use_cache=True
+        )
+    if family == "rwkv":
+        parts = output.state
+    elif family == "xlstm":
+        parts = [part for layer in output.cache_params.rnn_state.values() for part in layer]
+    else:
+        layers = next(value for value in output.values() if hasattr(value, "layers")).layers
+        parts = [
+            states[0] for each in layers for states in (each.conv_states, each.recurrent_states)
+        ]
+    config.dtype = torch.float32
+    state = kvtier.read_model_config(config).groups[-1]
+    assert state.geometry.page_bytes == sum(part.nbytes for part in parts)
 
 
 def test_options_reach_the_groups(tmp_path):
