@@ -8,6 +8,8 @@
 #include "core/access.h"
 #include "core/status.h"
 #include "runtime/pool_state.h"
+#include "storage/built_in_store.h"
+#include "storage/stacked_store.h"
 #include "transfer/shared_lanes.h"
 
 namespace kvtier::internal {
@@ -32,8 +34,7 @@ absl::Status CheckPools(const ModelGeometry& model, absl::Span<const GroupPools>
     if (!Access::Impl<Pool>(host)->allocates) {
       return InvalidArgument(
           "host_pool is a server's; a KvCache keeps a host pool of its own, and reaches a server "
-          "as "
-          "the store kvtier:///PATH");
+          "as the store kvtier:///PATH");
     }
     for (size_t other = 0; other < i; ++other) {
       if (Access::Impl<Pool>(device) == Access::Impl<Pool>(pools[other].device) ||
@@ -53,6 +54,16 @@ KvCacheOptions OptionsFor(const HostPool& host, absl::Span<const GroupPools> poo
   const auto allows = [&](const GroupPools& group) { return quota <= group.host.pages(); };
   if (std::ranges::any_of(pools, allows)) quota = std::min(quota, host.pages());
   return options;
+}
+
+void DescribePools(absl::Span<const GroupPools> pools, PageStore& store) {
+  std::vector<BuiltInStore::Pool> sizes;
+  for (const auto& [device, host] : pools) {
+    sizes.push_back({host.geometry().page_bytes(), host.pages()});
+  }
+  for (PageStore* level : LevelsOf(store)) {
+    if (auto* built_in = dynamic_cast<BuiltInStore*>(level)) built_in->ExpectPagesOf(sizes);
+  }
 }
 
 }  // namespace
@@ -94,6 +105,7 @@ absl::StatusOr<std::shared_ptr<CacheState>> CacheState::Create(const ModelGeomet
     if (!group->is_full()) cache->tails_.push_back(group.get());
     cache->groups_.push_back(std::move(group));
   }
+  if (options.storage.store) DescribePools(pools, *options.storage.store);
   // A store may still have the full pages.
   if (!cache->has_tails() || cache->has_store()) return cache;
   const MutexLock lock(cache->mutex_);

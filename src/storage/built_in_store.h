@@ -14,10 +14,18 @@ namespace kvtier::internal {
 // What the disk and Valkey stores offer the cache beyond PageStore. Thread-safe.
 class BuiltInStore : public PageStore {
  public:
+  // One user's pools, each with its size of page.
+  struct Pool {
+    int64_t page_bytes = 0;
+    int64_t pages = 0;
+  };
+
   // For logs and gauges, and never with a password: "file:///dir", "redis://host:port".
   virtual std::string name() const = 0;
   // It was opened to refuse every Put and Erase.
   virtual bool read_only() const = 0;
+  // For a store that divides its room by size of page. It must not block.
+  virtual void ExpectPagesOf(absl::Span<const Pool> /*pools*/) {}
 
   // Contains, which also settles who writes an absent page. The keys must be within the limits.
   //   OK        present; it counts as a use, in the same order as in Contains

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "kvtier/kv_cache.h"
+#include "kvtier/stores.h"
 #include "server/child_process.h"
 #include "server/shard.h"
 #include "support/hold.h"
@@ -183,6 +184,34 @@ TEST_P(SharedPool, APinMayOutliveItsPoolAndNeedsAServersPages) {
     EXPECT_TRUE(Fails(own.KeepPinned({0}), Code::kFailedPrecondition, {"no server's"}));
   }
   EXPECT_TRUE(Eventually([] { return !KeepsAServersMemory(); }));
+}
+
+TEST_P(SharedPool, AServerIsAStoreForGroupsWithPagesOfDifferentSizes) {
+  Serve(64);
+  const auto pages_of = [](int layers) {
+    return Must(
+        KvGeometry::Mha({.layers = layers, .kv_heads = 1, .head_dim = 64, .page_size = 16}));
+  };
+  const ModelGeometry model =
+      Must(ModelGeometry::Create({{pages_of(1)}, {pages_of(3), GroupKind::kWindow, 32}}));
+  const std::vector<Token> tokens(100, 7);
+  for (const int64_t expected : {0, 96}) {
+    std::vector<GroupPools> pools;
+    for (const LayerGroup& group : model.groups()) {
+      const DevicePool pool = Must(DevicePool::Create(device(), group.geometry, {.pages = 8}));
+      pools.push_back({pool, Must(HostPool::Create(pool, {.pages = 16}))});
+    }
+    const KvCache cache = Must(KvCache::Create(
+        model, pools,
+        {.identity = {.model = "m"},
+         .transfer = {.staging_bytes = kMiB},
+         .storage = {.store = Must(OpenStore("kvtier://" + socket_)), .timeout = kPatient}}));
+    const Sequence sequence =
+        Must(cache.Begin(Must(Must(cache.StartPrefetch(tokens)).Take(kPatient))));
+    EXPECT_EQ(sequence.hit().storage_tokens, expected);
+    ASSERT_OK(Must(cache.Prepare({{sequence, 100 - expected}}, stream())).Commit(stream()));
+    EXPECT_OK(cache.Flush(kPatient));
+  }
 }
 
 TEST_P(SharedPool, WhatOnlyAPrivatePoolCanDoIsRefused) {

@@ -88,6 +88,17 @@ class ServerStore final : public BuiltInStore {
 
   std::string name() const override { return "kvtier://" + socket_; }
   bool read_only() const override { return false; }
+  void ExpectPagesOf(absl::Span<const Pool> pools) override {
+    std::map<int64_t, double> bytes;
+    for (const Pool& pool : pools) bytes[pool.page_bytes] += pool.page_bytes * pool.pages;
+    std::vector<PoolRequest> requests;
+    requests.reserve(bytes.size());
+    for (const auto& [size, weight] : bytes) {
+      requests.push_back({.page_bytes = size, .weight = weight});
+    }
+    const MutexLock lock(mutex_);
+    for (const auto& [size, weight] : bytes) asked_together_[size] = requests;
+  }
   // The server's reservations settle who writes a page.
   std::vector<absl::Status> Claim(absl::Span<const std::string_view> keys, absl::Duration /*lease*/,
                                   absl::Time deadline) override {
@@ -184,11 +195,14 @@ class ServerStore final : public BuiltInStore {
   absl::StatusOr<std::shared_ptr<Client>> ClientFor(int64_t page_bytes, absl::Time deadline) {
     if (absl::Now() >= deadline) return TimedOut();
     std::shared_ptr<Client> client;
+    std::vector<PoolRequest> pools;
     absl::Time patience;
     {
       const MutexLock lock(mutex_);
       if (const auto known = clients_.find(page_bytes); known != clients_.end()) {
         client = known->second;
+      } else {
+        pools = asked_together_[page_bytes];
       }
       patience = std::min(deadline, caught_up_by_);
     }
@@ -196,9 +210,14 @@ class ServerStore final : public BuiltInStore {
     if (client) return client;
     // Connect would wait past the deadline for a server that is silent or starting.
     KVTIER_RETURN_IF_ERROR(Ask(socket_, RequestFor(Verb::kFind), deadline).status());
-    KVTIER_ASSIGN_OR_RETURN(const HostCache cache, HostCache::Connect(socket_, {page_bytes}));
+    if (pools.empty()) pools.push_back({page_bytes});
+    KVTIER_ASSIGN_OR_RETURN(const std::vector<HostCache> caches,
+                            HostCache::ConnectAll(socket_, pools));
     const MutexLock lock(mutex_);
-    return clients_.try_emplace(page_bytes, Access::Impl(cache)).first->second;
+    for (const HostCache& cache : caches) {
+      clients_.try_emplace(cache.page_bytes(), Access::Impl(cache));
+    }
+    return clients_.at(page_bytes);
   }
 
   absl::Status GetBatch(const Batch& batch, absl::Span<const Read> reads, absl::Time deadline,
@@ -288,6 +307,8 @@ class ServerStore final : public BuiltInStore {
   // By their pages' bytes.
   std::map<int64_t, std::shared_ptr<Client>> clients_ ABSL_GUARDED_BY(mutex_);
   absl::Time caught_up_by_ ABSL_GUARDED_BY(mutex_);
+  // By size of page. Asked for one by one, the first pool would get all of the server's memory.
+  std::map<int64_t, std::vector<PoolRequest>> asked_together_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
