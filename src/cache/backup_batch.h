@@ -30,8 +30,10 @@ class BackupBatch {
   // the pages that they go to, which are to be kept until the start. Call this at most once.
   absl::StatusOr<OwnedPages> Park(absl::Span<const PageId> sources, const FenceSet& writes);
 
-  // Keeps a hold on sources that their page table may let go of before the start.
-  void Keep(Chain sources) { held_.push_back(std::move(sources)); }
+  // Keeps a hold on sources that their page table may let go of before the start, and lists them.
+  absl::Span<const EntryId> Keep(Chain sources) {
+    return held_.emplace_back(std::move(sources)).entries();
+  }
 
   // Queues the backup, and returns its end. An error undoes the additions.
   absl::StatusOr<FencePtr> Start();

@@ -65,14 +65,15 @@ int64_t FullTable::Match(int64_t max_pages) {
   return std::max(device_.end(), host_.end());
 }
 
-int64_t FullTable::CutMatch(int64_t pages) {
+int64_t FullTable::CutMatch(int64_t pages, int64_t reach) {
   assert(!begun_);
-  CutDevice(pages);
+  CutDevice(reach);
   host_.Cut(pages);
-  return device_.end();
+  return std::min(pages, device_.end());
 }
 
 void FullTable::Begin() {
+  CutDevice(request_.full_pages());
   pages_ = group_.device().PagesOf(device_.entries());
   reused_pages_ = request_.full_pages();
   begun_ = true;

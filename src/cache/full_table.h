@@ -32,7 +32,7 @@ class FullTable final : public PageTable {
   PageRun run() const override { return {.pages = pages_}; }
 
   int64_t Match(int64_t max_pages) override;
-  int64_t CutMatch(int64_t pages) override;
+  int64_t CutMatch(int64_t pages, int64_t reach) override;
   void Begin() override;
   std::unique_ptr<PageTable> Fork(const Request& request) override;
   void End(bool is_last_fork) override;

@@ -62,13 +62,14 @@ void AddTo(StorageStats& sum, const StorageStats& storage) {
 
 GroupTiers::GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, int index,
                        const LayerGroup& spec, TransferEngine engine, EntryTable device_table,
-                       std::unique_ptr<HostTier> host_tier, BackupPolicy policy)
+                       std::unique_ptr<HostTier> host_tier, const KvCacheOptions& options)
     : mutex_(mutex),
       link_(link),
       index_(index),
       spec_(spec),
       engine_(std::move(engine)),
-      backup_policy_(policy),
+      has_store_(options.storage.store != nullptr),
+      backup_policy_(options.backup),
       backs_up_once_(engine_.host_pool().pages() <= engine_.device_pool().pages()),
       device_(Tier::kDevice, std::move(device_table), AllocatorOf(engine_.device_pool()), &feed,
               KeysOf(spec), index),
@@ -96,7 +97,7 @@ absl::StatusOr<std::unique_ptr<GroupTiers>> GroupTiers::Create(Mutex& mutex, Dev
                                            &feed, memory, options.storage, KeysOf(spec), index));
   return std::unique_ptr<GroupTiers>(new GroupTiers(mutex, link, feed, index, spec,
                                                     std::move(engine), std::move(device_table),
-                                                    std::move(host_tier), options.backup));
+                                                    std::move(host_tier), options));
 }
 
 int64_t GroupTiers::LongestHit(int64_t limit, absl::FunctionRef<bool(int64_t page)> has) const {

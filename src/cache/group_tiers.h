@@ -46,6 +46,7 @@ class GroupTiers {
   const TransferEngine& engine() const { return engine_; }
   DeviceLink& link() const { return link_; }
   HostTier& host_tier() const { return *host_tier_; }
+  bool has_store() const { return has_store_; }
   BackupPolicy backup_policy() const { return backup_policy_; }
   // A host that is no larger than the device loses pages that the device still has. Sending those
   // again with each continuation would only push out others.
@@ -89,13 +90,14 @@ class GroupTiers {
  private:
   GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, int index, const LayerGroup& spec,
              TransferEngine engine, EntryTable device_table, std::unique_ptr<HostTier> host_tier,
-             BackupPolicy policy);
+             const KvCacheOptions& options);
 
   Mutex& mutex_;
   DeviceLink& link_;
   const int index_;
   const LayerGroup& spec_;
   const TransferEngine engine_;
+  const bool has_store_;
   const BackupPolicy backup_policy_;
   const bool backs_up_once_;
   PageTier device_ ABSL_GUARDED_BY(mutex_);

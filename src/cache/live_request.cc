@@ -53,7 +53,7 @@ absl::Status LiveRequest::Match(int64_t max_pages) {
       tables_.push_back(std::make_unique<TailTable>(*group, *request_));
     }
   }
-  int64_t limit = max_pages_ = max_pages;
+  int64_t limit = reach_ = max_pages_ = max_pages;
   for (const auto& table : tables_) limit = std::min(limit, table->Match(max_pages));
   HoldLongestHit(limit);
   return absl::OkStatus();
@@ -61,7 +61,9 @@ absl::Status LiveRequest::Match(int64_t max_pages) {
 
 void LiveRequest::CutMatch(int64_t max_pages) {
   mutex_.AssertHeld();
-  if (max_pages < request_->full_pages()) HoldLongestHit(max_pages);
+  reach_ = std::min(reach_, max_pages);
+  const int64_t hit = request_->full_pages();
+  if (max_pages < hit || cache_->has_store()) HoldLongestHit(std::min(hit, max_pages));
 }
 
 absl::StatusOr<int64_t> LiveRequest::CatchUp() {
@@ -70,17 +72,20 @@ absl::StatusOr<int64_t> LiveRequest::CatchUp() {
   KVTIER_RETURN_IF_ERROR(cache_->link().status());
   KVTIER_RETURN_IF_ERROR(Match(max_pages_));
   const int64_t cached = request_->full_pages();
-  const int64_t coming =
-      cache_->running().Await(request_->keys().first(max_pages_), cached, request_->generation());
-  return (coming - cached) * request_->page_size();
+  // All ranks must give the running sequences the same resume points, whatever their hits.
+  const int64_t coming = cache_->running().Await(
+      request_->keys().first(max_pages_), cache_->has_store() ? 0 : cached, request_->generation());
+  return std::max<int64_t>(0, coming - cached) * request_->page_size();
 }
 
 void LiveRequest::HoldLongestHit(int64_t limit) {
   const int64_t page_size = request_->page_size();
   const int64_t cached = cache_->FitToTails(request_->keys().first(limit));
+  // With a store the ranks' hits differ until they agree, and their devices must not.
+  const int64_t reach = cache_->has_store() ? reach_ : cached;
   int64_t on_device = cached;
   for (const auto& group : cache_->groups()) {
-    const int64_t own = tables_[group->index()]->CutMatch(cached);
+    const int64_t own = tables_[group->index()]->CutMatch(cached, reach);
     on_device = std::min(on_device, cache_->LeadingPages(*group, cached, own));
   }
   const int64_t fetched =
@@ -172,7 +177,10 @@ absl::Status LiveRequest::Suspend() {
   mutex_.AssertHeld();
   KVTIER_RETURN_IF_ERROR(cache_->link().status());
   KVTIER_RETURN_IF_ERROR(CheckNotInStep());
-  for (const auto& table : tables_) KVTIER_RETURN_IF_ERROR(table->CheckRoomToSuspend());
+  // Each group caches what is due, also on a rank where an earlier one has no room.
+  absl::Status room;
+  for (const auto& table : tables_) room.Update(table->CheckRoomToSuspend());
+  KVTIER_RETURN_IF_ERROR(room);
   for (size_t i = 0; i < tables_.size(); ++i) {
     const absl::Status status = tables_[i]->BackUpToSuspend();
     if (status.ok()) continue;

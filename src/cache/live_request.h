@@ -85,6 +85,8 @@ class LiveRequest {
   absl::InlinedVector<std::unique_ptr<PageTable>, 3> tables_ ABSL_GUARDED_BY(mutex_);
   // Of the last match.
   int64_t max_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The same, less what Truncate has cut.
+  int64_t reach_ ABSL_GUARDED_BY(mutex_) = 0;
   bool in_step_ ABSL_GUARDED_BY(mutex_) = false;
   bool suspended_ ABSL_GUARDED_BY(mutex_) = false;
   Hit hit_ ABSL_GUARDED_BY(mutex_);

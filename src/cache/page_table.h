@@ -30,10 +30,11 @@ class PageTable {
 
   // Before it begins. Match holds what it can of the first `max_pages`, and returns a length that
   // no hit exceeds. CutMatch holds a hit of exactly `pages`, which the group can serve, and lets go
-  // of the rest. It returns how many leading pages need no load.
+  // of the rest, but for what the device has of the first `reach >= pages`. It returns how many
+  // leading pages of the hit need no load.
   virtual int64_t Match(int64_t max_pages) = 0;
-  virtual int64_t CutMatch(int64_t pages) = 0;
-  // The request counts what is held as computed.
+  virtual int64_t CutMatch(int64_t pages, int64_t reach) = 0;
+  // The request counts the hit as computed, and no more than that stays held.
   virtual void Begin() = 0;
   // A table that shares the pages. `request` is a copy of this one's.
   virtual std::unique_ptr<PageTable> Fork(const Request& request) = 0;

@@ -77,7 +77,12 @@ void TailTable::KeepOnly(int64_t begin, int64_t end) {
   first_ = pages_.empty() ? end : first_ + from;
 }
 
-int64_t TailTable::CutMatch(int64_t pages) {
+int64_t TailTable::CutMatch(int64_t pages, int64_t reach) {
+  // It is let go of last, so that the order of the device's candidates does not depend on the hit.
+  const std::unique_ptr<Holds> former_reach = std::move(within_reach_);
+  if (group_.has_store()) {
+    within_reach_ = std::make_unique<Holds>(group_.device(), request_.keys().first(reach));
+  }
   // Entries of an earlier weights version are found only while they stay held.
   TailTable former(group_, request_);
   former.pages_.swap(pages_);
@@ -93,6 +98,7 @@ int64_t TailTable::CutMatch(int64_t pages) {
 }
 
 void TailTable::Begin() {
+  within_reach_.reset();
   for (int64_t i = 0; i < size(); ++i) {
     if (pages_[i] != kNoPage) DropHost(i, i + 1);
   }

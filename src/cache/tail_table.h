@@ -29,7 +29,7 @@ class TailTable final : public PageTable {
   PageRun run() const override { return {first_, pages_, next_state_}; }
 
   int64_t Match(int64_t max_pages) override { return max_pages; }
-  int64_t CutMatch(int64_t pages) override;
+  int64_t CutMatch(int64_t pages, int64_t reach) override;
   void Begin() override;
   std::unique_ptr<PageTable> Fork(const Request& request) override;
   void End(bool is_last_fork) override;
@@ -67,6 +67,11 @@ class TailTable final : public PageTable {
   // From here on, `i` is an index into `pages_`.
   bool IsKeyed(int64_t i) const { return first_ + i < keyed_pages() && !stale(); }
   const PageKey& KeyOf(int64_t i) const { return request_.keys()[first_ + i]; }
+  // Whether the page is loaded as an entry. What a suspension leaves in host entries depends on the
+  // stores, which the device must not, so a sequence resumes in private pages.
+  bool LoadsAsEntry(int64_t i) const {
+    return !was_suspended_ && entries_[i].host != kNoEntry && IsKeyed(i);
+  }
 
   // Holds the key's entry, if the tier has it.
   EntryId HoldKey(PageTier& tier, const PageKey& key);
@@ -88,7 +93,7 @@ class TailTable final : public PageTable {
   // `tokens`.
   void KeepWindows(BackupBatch& backup);
   void KeepSnapshot(int64_t tokens, BackupBatch& backup);
-  // Caches its last page boundary, or its last snapshot, since the request is ending.
+  // Caches its last page boundary, or its last snapshot, since the request may not run again.
   void KeepEnd();
   // Backs up the device entries that a hit at `point` needs, if the policy wants them.
   void Offer(ResumePoint point, BackupBatch& backup);
@@ -104,12 +109,15 @@ class TailTable final : public PageTable {
   // kNoPage while a page waits on the host.
   std::vector<PageId> pages_;
   std::vector<Entries> entries_;
+  // Until it begins, and only with a store.
+  std::unique_ptr<Holds> within_reach_;
   PageId next_state_ = kNoPage;
   // The end of its last step, which is behind every write and read of `pages_` on its behalf.
   FencePtr last_use_;
   // False until a step has waited for those who wrote the pages that it found. Only then may pages
   // be on the host.
   bool has_run_ = false;
+  bool was_suspended_ = false;
   // What PlanStep leaves for TakeStep.
   int64_t fresh_pages_ = 0;
   bool copies_last_page_ = false;

@@ -72,18 +72,19 @@ void TailTable::Offer(ResumePoint point, BackupBatch& backup) {
   Chain sources(group_.device(), request_.generation(), first);
   sources.Attach(request_.keys().first(point.pages));
   if (sources.empty() || sources.end() < point.pages) return;
+  // Whatever the host has, so that the order of the device's candidates does not depend on it.
+  const auto entries = backup.Keep(std::move(sources));
   const auto has_gone_before = [&](EntryId id) {
     return group_.device()[id].has(EntryTable::Flag::kBackedUp) &&
            !group_.host_tier().writer().IsMissed(group_.device()[id].key());
   };
-  if (group_.backs_up_once() && std::ranges::all_of(sources.entries(), has_gone_before)) return;
+  if (group_.backs_up_once() && std::ranges::all_of(entries, has_gone_before)) return;
 
   // A part of a window would only push out whole ones.
   const Holds present(group_.host(), run.keys);
   const int64_t absent = std::ssize(run.keys) - present.size();
   if (group_.host_tier().spares().Probe(absent) < absent) return group_.CountDroppedBackups(absent);
-  backup.Add(run, sources.entries(), BackupBatch::Displace::kCopy);
-  backup.Keep(std::move(sources));
+  backup.Add(run, entries, BackupBatch::Displace::kCopy);
 }
 
 void TailTable::End(bool is_last_fork) {
@@ -126,6 +127,7 @@ std::vector<PageId> TailTable::PagesToPark(Holds& present) const {
 }
 
 absl::Status TailTable::CheckRoomToSuspend() {
+  if (has_run_ && !stale()) KeepEnd();
   Holds present(group_.host());
   return group_.CheckRoomToSuspend(std::ssize(PagesToPark(present)));
 }
@@ -166,6 +168,7 @@ void TailTable::Suspend() {
   DropDevice(0, size(), last_use_);
   last_use_ = nullptr;
   has_run_ = false;
+  was_suspended_ = true;
 }
 
 }  // namespace kvtier::internal

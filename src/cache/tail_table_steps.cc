@@ -33,7 +33,7 @@ void TailTable::PlanLoad(StepPages& step) {
   const PageId* parked = parked_.ids().begin();
   for (int64_t i = 0; i < size(); ++i) {
     const Entries& entries = entries_[i];
-    const bool is_shared = entries.host != kNoEntry && IsKeyed(i);
+    const bool is_shared = LoadsAsEntry(i);
     if (is_shared) AttachDevice(i);
     if (entries.device != kNoEntry) {
       found.push_back(entries.device);
@@ -71,7 +71,7 @@ void TailTable::TakeStep(int64_t tokens, StepPages& step) {
 void TailTable::TakeLoad(StepPages& step) {
   for (int64_t i = 0; i < size(); ++i) {
     if (pages_[i] != kNoPage) continue;
-    const bool is_shared = entries_[i].host != kNoEntry && IsKeyed(i);
+    const bool is_shared = LoadsAsEntry(i);
     // An earlier row may have brought it.
     if (is_shared) AttachDevice(i);
     if (pages_[i] != kNoPage) continue;
@@ -92,8 +92,10 @@ void TailTable::CommitStep(int64_t tokens, const FencePtr& end, BackupBatch& bac
   const int64_t computed = request_.computed();
   const int64_t sure = std::max(
       {computed - std::min(tokens, kMaxDraftTokens), std::min(computed, request_.prompt_tokens())});
-  const int64_t first =
-      std::min(group_.spec().FirstPage(sure), group_.FirstPageOfHit(request_.full_pages()));
+  // A draft that is rejected whole still leaves its step's first token, and the reply may end
+  // there.
+  const int64_t boundary = std::min(computed, sure + 1) / request_.page_size();
+  const int64_t first = std::min(group_.spec().FirstPage(sure), group_.FirstPageOfHit(boundary));
   if (first > first_) KeepOnly(first, this->end());
 }
 

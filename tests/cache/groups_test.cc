@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <array>
+#include <random>
 #include <set>
+#include <tuple>
 
 #include "cache/storage_fixture.h"
 #include "kvtier/stores.h"
@@ -171,6 +174,84 @@ TEST_P(CacheGroups, RanksAgreeOnTheLongestHitThatAllCanServe) {
   }
   EXPECT_EQ(ranks[0].cached_tokens(), 256);
   EXPECT_EQ(ranks[1].cached_tokens(), 256);
+}
+
+TEST_P(CacheGroups, RanksWhoseHostsAndStoresDifferGetTheSameStepsAndPages) {
+  CacheSpec spec = {
+      .device_pages = 160,
+      .host_pages = 600,
+      .eviction = EvictionPolicy::kLearned,
+      .groups = {kFullGroup, {GroupKind::kWindow, 9}, {GroupKind::kRecurrent, 0, 70}}};
+  std::vector<KvCache> ranks;
+  for (int rank = 0; rank < 2; ++rank) {
+    spec.storage.store = std::make_shared<ScriptedStore>();
+    ranks.push_back(MakeCache(device(), spec));
+  }
+  std::array<std::vector<Sequence>, 2> running;
+  const auto run = [&](int rank, const Sequence& sequence) {
+    const int64_t tokens = sequence.next_step_tokens();
+    Must(Must(ranks[rank].Prepare({{sequence, tokens}}, stream())).Commit(stream()));
+    return std::tuple(tokens, sequence.pages(0), sequence.pages(1), sequence.pages(2));
+  };
+  std::mt19937 random(1);
+  int disagreements = 0;
+  for (int turn = 0; turn < 300; ++turn) {
+    const Tokens tokens = Text(random() % 25, 5 + random() % 40);
+    std::array<Prefix, 2> found;
+    for (const int rank : {0, 1}) {
+      found[rank] = Must(ranks[rank].Match(tokens));
+      Must(found[rank].CatchUp());
+    }
+    for (int group = 0; group < 3; ++group) {
+      ASSERT_EQ(ranks[0].available_pages(group), ranks[1].available_pages(group)) << turn;
+    }
+    for (; found[0].cached_tokens() != found[1].cached_tokens(); ++disagreements) {
+      const int64_t least = std::min(found[0].cached_tokens(), found[1].cached_tokens());
+      for (const Prefix& prefix : found) ASSERT_OK(prefix.Truncate(least));
+    }
+    const size_t place = random() % 4;
+    for (const int rank : {0, 1}) {
+      running[rank].resize(4);
+      running[rank][place] = Must(ranks[rank].Begin(std::move(found[rank])));
+    }
+    if (random() % 8 == 0) Must(ranks[random() % 2].Clear(Tier::kHost));
+    for (size_t i = 0; i < 4; ++i) {
+      if (running[0][i].known_tokens() == 0) continue;
+      ASSERT_EQ(run(0, running[0][i]), run(1, running[1][i])) << turn;
+      if (random() % 6 != 0) continue;
+      for (const int rank : {0, 1}) ASSERT_OK(running[rank][i].Suspend());
+    }
+  }
+  EXPECT_GT(disagreements, 10);
+}
+
+TEST_P(CacheGroups, ASequenceThatEndsWhileSuspendedLeavesItsReplyCached) {
+  for (const BackupPolicy policy : {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack}) {
+    CacheSpec spec = Spec({kFullGroup, kWindow64, kState});
+    spec.backup = policy;
+    StandIn engine = InMemory(spec);
+    {
+      Request request = engine.Start(Text(1, 100), stream());
+      Decode(engine, request, 50);
+      ASSERT_OK(request.sequence.Suspend());
+    }
+    if (policy == BackupPolicy::kWriteThrough) Must(engine.cache().Clear(Tier::kDevice));
+    EXPECT_EQ(engine.Serve(Text(1, 100) + Text(9, 60), stream()).tokens(), 144);
+    EXPECT_TRUE(engine.ReadsWereRight());
+  }
+}
+
+TEST_P(CacheGroups, AReplyThatEndsWithARejectedDraftIsCached) {
+  StandIn engine = InMemory(Spec({kFullGroup, {GroupKind::kWindow, 40}}));
+  {
+    Request request = engine.Start(Text(1, 20), stream());
+    Decode(engine, request, 90);
+    request.Append(Text(2, 8));
+    engine.Run(request, stream());
+    request.Truncate(111);
+  }
+  EXPECT_EQ(engine.Serve(Text(1, 20) + Text(9, 90), stream()).tokens(), 96);
+  EXPECT_TRUE(engine.ReadsWereRight());
 }
 
 TEST_P(CacheGroups, AStepThatOneGroupHasNoRoomForChangesNoGroup) {
