@@ -141,7 +141,7 @@ std::string Quoted(absl::string_view text) {
 
 absl::StatusOr<Document> Document::Parse(std::string text, std::string file, int64_t first_line) {
   Document document(std::move(file));
-  const absl::Status status = Reader(document, QuoteNonFinite(std::move(text)), first_line).Read();
+  absl::Status status = Reader(document, QuoteNonFinite(std::move(text)), first_line).Read();
   if (!status.ok()) return status;
   if (!document.root_.is_object()) {
     return document.Error(document.root(), "expected a JSON object, in braces");

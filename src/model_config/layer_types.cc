@@ -148,7 +148,8 @@ Types Uniform(const Section& config, const Family& family, int layers) {
   }
   if (letter == 'F') {
     config.Ignore("max_window_layers sliding_window_pattern");
-  } else if (!family.known() && config.Find({"model_type"})) {
+  } else if ((!family.known() && config.Find({"model_type"})) ||
+             config.Find({"kv_lora_rank", "index_head_dim"})) {
     config.Fail(
         letter == 'S' ? "sliding_window" : "attention_chunk_size",
         "is set, but which layers of this model_type have it is not known; add layer_types");

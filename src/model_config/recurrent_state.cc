@@ -131,7 +131,7 @@ class StateReader {
 
   // For each head a matrix, a normaliser and a stabiliser.
   RecurrentState MatrixLstm() const {
-    const int heads = ReadQueryHeads(config_);
+    const int heads = config_.Required({"num_heads"});
     const auto head_dim = [&](absl::string_view key) {
       const double width =
           std::floor((ReadHiddenSize(config_) * config_.Factor(key) + 63) / 64) * 64;

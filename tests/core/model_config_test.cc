@@ -172,6 +172,7 @@ TEST(ModelConfig, WhatIsNotUnderstoodIsRefusedByName) {
        "recurrent_kv_cache_mode"},
       {R"("num_key_value_heads": 4, "num_kv_heads": 2)", "num_kv_heads differs"},
       {R"("head_dim": 4, "kv_channels": 2)", "kv_channels differs"},
+      {R"("model_type": "deepseek_v32", "sliding_window": 8)", "sliding_window is set"},
       {R"("causal": false)", "causal lets"},
       {R"("attn_config": {"prefix_lm": true})", "prefix_lm"},
       {R"("sliding_window": 8, "sliding_window_pattern": 2)", "sliding_window_pattern"},
