@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "text/whole_number.h"
 
-namespace kvtier::text {
+namespace kvtier::internal {
 namespace {
 
 using Json = nlohmann::json;
@@ -178,4 +178,4 @@ absl::Status Document::Error(const Field& field, absl::string_view cause) const 
   return absl::InvalidArgumentError(absl::StrCat(file_, ":", field.line, ": ", cause));
 }
 
-}  // namespace kvtier::text
+}  // namespace kvtier::internal

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace kvtier::text {
+namespace kvtier::internal {
 
 // A value of a Document, with the name and the line that a message gives it.
 struct Field {
@@ -61,4 +61,4 @@ class Document {
   std::deque<nlohmann::json> repeats_;
 };
 
-}  // namespace kvtier::text
+}  // namespace kvtier::internal

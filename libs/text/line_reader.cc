@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace kvtier::text {
+namespace kvtier::internal {
 
 int LineReader::NextByte() {
   constexpr size_t kBufferBytes = 4096;
@@ -71,4 +71,4 @@ absl::StatusOr<bool> LineReader::Next(std::string& line) {
   return found;
 }
 
-}  // namespace kvtier::text
+}  // namespace kvtier::internal

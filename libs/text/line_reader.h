@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace kvtier::text {
+namespace kvtier::internal {
 
 // Reads text as editors and shells save it: UTF-8 or a legacy code page, UTF-16 with a byte-order
 // mark, and any kind of line end. No value that we read needs more than ASCII, so every other
@@ -49,4 +49,4 @@ class LineReader {
   bool after_return_ = false;
 };
 
-}  // namespace kvtier::text
+}  // namespace kvtier::internal

@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/string_view.h"
 
-namespace kvtier::text {
+namespace kvtier::internal {
 
 // A whole number written as 12, 12.0 or 1.2e1. Refuses a spelling that may have lost digits, and
 // "1.000", which is a thousand in much of the world.
@@ -28,4 +28,4 @@ inline std::optional<int64_t> ParseWhole(absl::string_view text) {
   return static_cast<int64_t>(value);
 }
 
-}  // namespace kvtier::text
+}  // namespace kvtier::internal

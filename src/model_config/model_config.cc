@@ -213,9 +213,9 @@ absl::StatusOr<ModelGeometry> ReadModel(const Section& config, const ModelConfig
 }
 
 absl::Status CheckLength(const std::string& name, size_t bytes) {
-  if (bytes <= text::LineReader::kMaxLineBytes) return absl::OkStatus();
-  return InvalidArgument(name, " is longer than the limit of ",
-                         text::LineReader::kMaxLineBytes >> 20, " MiB");
+  if (bytes <= LineReader::kMaxLineBytes) return absl::OkStatus();
+  return InvalidArgument(name, " is longer than the limit of ", LineReader::kMaxLineBytes >> 20,
+                         " MiB");
 }
 
 absl::StatusOr<Section> ReadSection(const std::string& path) {
@@ -230,7 +230,7 @@ absl::StatusOr<Section> ReadSection(const std::string& path) {
     if (std::ferror(file.get())) return InvalidArgument(std::strerror(errno));
     return count;
   };
-  text::LineReader reader(path == "-" ? "standard input" : path, read);
+  LineReader reader(path == "-" ? "standard input" : path, read);
   std::string text;
   for (std::string line;;) {
     KVTIER_ASSIGN_OR_RETURN(const bool found, reader.Next(line));

@@ -12,10 +12,6 @@
 namespace kvtier::internal {
 namespace {
 
-using text::Document;
-using text::Field;
-using text::TextOf;
-
 std::string WordOf(const nlohmann::json& value) {
   return absl::AsciiStrToLower(absl::StripAsciiWhitespace(TextOf(value)));
 }

@@ -16,7 +16,7 @@ constexpr int64_t kMaxBytes = 1'000'000'000'000'000'000;
 }  // namespace
 
 absl::StatusOr<int64_t> ParseCount(absl::string_view text, int64_t low, int64_t high) {
-  const std::optional<int64_t> count = text::ParseWhole(text);
+  const std::optional<int64_t> count = internal::ParseWhole(text);
   if (count && *count >= low && *count <= high) return *count;
   return BadInput(Excerpt(text), " is not a whole number from ", low, " to ", high);
 }
@@ -42,7 +42,7 @@ absl::StatusOr<int64_t> PoolSize::InPages(int64_t page_bytes) const {
 absl::StatusOr<PoolSize> ParsePoolSize(absl::string_view text) {
   text = absl::StripAsciiWhitespace(text);
   if (text.empty() || absl::ascii_isdigit(text.back())) {
-    const std::optional<int64_t> pages = text::ParseWhole(text);
+    const std::optional<int64_t> pages = internal::ParseWhole(text);
     if (!pages || *pages < 1) {
       return BadInput(Excerpt(text), " is neither a number of pages nor a size with a unit");
     }

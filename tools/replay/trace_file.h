@@ -17,8 +17,8 @@ class TraceFile {
   // "-" is standard input.
   static absl::StatusOr<TraceFile> Open(const std::string& path);
 
-  text::LineReader& lines() { return lines_; }
-  const text::LineReader& lines() const { return lines_; }
+  internal::LineReader& lines() { return lines_; }
+  const internal::LineReader& lines() const { return lines_; }
   // From 0 to 1, or negative if the file's size is unknown.
   double fraction_read() const;
 
@@ -27,7 +27,7 @@ class TraceFile {
 
   std::shared_ptr<gzFile_s> file_;
   int64_t size_;
-  text::LineReader lines_;
+  internal::LineReader lines_;
 };
 
 }  // namespace kvtier::tools::replay

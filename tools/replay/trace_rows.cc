@@ -14,9 +14,9 @@
 namespace kvtier::tools::replay {
 namespace {
 
-using text::Document;
-using text::Field;
-using text::TextOf;
+using internal::Document;
+using internal::Field;
+using internal::TextOf;
 
 constexpr int64_t kBailianBlockTokens = 16;
 
@@ -75,8 +75,8 @@ absl::Status CheckNoOtherPrefix(const Document& line) {
     const std::string name = absl::AsciiStrToLower(key);
     if (!value.is_null() && (absl::StrContains(name, "hash") || absl::StrContains(name, "prefix") ||
                              absl::EndsWith(name, "ids") || absl::EndsWith(name, "chat_id"))) {
-      return line.Error(line.root(), absl::StrCat("hash_ids is missing, and ", text::Quoted(key),
-                                                  " is not understood"));
+      return line.Error(line.root(), absl::StrCat("hash_ids is missing, and ",
+                                                  internal::Quoted(key), " is not understood"));
     }
   }
   return absl::OkStatus();

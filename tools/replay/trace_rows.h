@@ -9,7 +9,7 @@
 #include "replay/trace_file.h"
 #include "replay/workload.h"
 
-namespace kvtier::text {
+namespace kvtier::internal {
 class Document;
 }
 
@@ -48,8 +48,8 @@ class RowReader {
   const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
-  absl::StatusOr<TraceRow> Parse(const text::Document& line);
-  absl::Status ReadIds(const text::Document& line, TraceRow& row);
+  absl::StatusOr<TraceRow> Parse(const internal::Document& line);
+  absl::Status ReadIds(const internal::Document& line, TraceRow& row);
 
   TraceFile file_;
   WorkloadOptions options_;
