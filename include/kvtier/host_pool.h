@@ -32,7 +32,8 @@ struct HostPoolOptions {
   int64_t bytes = 0;
   int64_t pages = 0;
   HostLayout layout = HostLayout::kPageMajor;
-  // How many processes on this machine, or in this container, each create such a pool.
+  // How many processes on this machine, or in this container, each create such a pool, those of
+  // data-parallel replicas included. They must share /dev/shm.
   int ranks_on_machine = 1;
 };
 

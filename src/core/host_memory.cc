@@ -50,11 +50,14 @@ absl::StatusOr<std::shared_ptr<std::byte>> ReserveAddresses(int64_t bytes) {
   return std::shared_ptr<std::byte>(start, [=](std::byte*) { munmap(mapping, mapped_bytes); });
 }
 
-void FillInParallel(int64_t bytes, absl::FunctionRef<void(int64_t, int64_t)> fill) {
+void FillInParallel(int64_t bytes, const MemoryGrant& grant,
+                    absl::FunctionRef<void(int64_t, int64_t)> fill) {
   std::atomic<int64_t> next = 0;
   const auto work = [&] {
     for (int64_t begin = 0; (begin = next.fetch_add(kFillBatch)) < bytes;) {
-      fill(begin, std::min(begin + kFillBatch, bytes));
+      const int64_t end = std::min(begin + kFillBatch, bytes);
+      grant.NoteFilled(end);
+      fill(begin, end);
     }
   };
   const int64_t threads = std::min<int64_t>(
@@ -66,9 +69,12 @@ void FillInParallel(int64_t bytes, absl::FunctionRef<void(int64_t, int64_t)> fil
     Log(LogLevel::kInfo, "filling host memory with fewer threads than there are cores");
   }
   work();
+  helpers.clear();
+  grant.NoteFilled(bytes);  // The threads' notes may have come in any order.
 }
 
-absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes, int numa_node) {
+absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes, int numa_node,
+                                                         const MemoryGrant& grant) {
   KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> owner, ReserveAddresses(bytes));
   std::byte* const memory = owner.get();
   if (mprotect(memory, bytes, PROT_READ | PROT_WRITE) != 0) return CannotMap(bytes);
@@ -76,7 +82,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes, int numa
   madvise(memory, bytes, MADV_HUGEPAGE);
   madvise(memory, bytes, MADV_DONTFORK);
   if (numa_node >= 0) PreferNode(memory, bytes, numa_node);
-  FillInParallel(bytes, [&](int64_t begin, int64_t end) {
+  FillInParallel(bytes, grant, [&](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; at += kSystemPage) {
       *static_cast<volatile std::byte*>(memory + at) = std::byte{0};
     }

@@ -7,6 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/arithmetic.h"
+#include "core/memory_budget.h"
 #include "kvtier/types.h"
 
 namespace kvtier::internal {
@@ -24,11 +25,14 @@ inline int64_t PageStride(int64_t page_bytes) {
 // whatever has been mapped there.
 absl::StatusOr<std::shared_ptr<std::byte>> ReserveAddresses(int64_t bytes);
 
-// Calls `fill(begin, end)` for pieces that make up 0 to `bytes`, on several cores.
-void FillInParallel(int64_t bytes, absl::FunctionRef<void(int64_t, int64_t)> fill);
+// Calls `fill(begin, end)` for pieces that make up 0 to `bytes`, on several cores, and keeps the
+// grant up to date.
+void FillInParallel(int64_t bytes, const MemoryGrant& grant,
+                    absl::FunctionRef<void(int64_t, int64_t)> fill);
 
 // Zeroed, resident memory in huge pages, preferably on `numa_node` (-1 for any). Pinning such
 // memory takes a tenth of the time of cudaHostAlloc. A forked child does not inherit it.
-absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes, int numa_node);
+absl::StatusOr<std::shared_ptr<std::byte>> MapHostMemory(int64_t bytes, int numa_node,
+                                                         const MemoryGrant& grant);
 
 }  // namespace kvtier::internal

@@ -1,20 +1,39 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "core/pool_ledger.h"
 
+// Refuses memory that cannot fit, before it is touched. /proc, /sys and /dev are under `root`.
 namespace kvtier::internal {
 
-// Refuses a pool of `bytes` that the machine or a cgroup above this process cannot hold. All
-// `ranks` pools must fit in the total, so that the answer is the same whichever rank starts first,
-// and this one must fit in what is available now. /proc and /sys are read under `root`.
-absl::Status CheckMemoryBudget(int64_t bytes, int ranks, const std::string& root);
+// Memory that has passed the check. Other processes' checks count it while this lives, so keep it
+// until the memory is filled, and one of several ranks' as long as the memory.
+class MemoryGrant {
+ public:
+  explicit MemoryGrant(std::unique_ptr<PoolLedger> entry) : entry_(std::move(entry)) {}
 
-// Refuses `bytes` for `what` unless they are available now. It waits up to `patience` for memory
-// that the machine has, but that is in use.
-absl::Status AwaitMemory(absl::string_view what, int64_t bytes, absl::Duration patience);
+  // How much has been touched so far. Thread-safe.
+  void NoteFilled(int64_t bytes) const {
+    if (entry_) entry_->NoteFilled(bytes);
+  }
+
+ private:
+  std::unique_ptr<PoolLedger> entry_;  // null where there is no ledger
+};
+
+// Under each of the process's limits, all `ranks` pools of `bytes` must fit in the total. Those
+// that are not there yet must fit in what is available, less what others have been granted and have
+// yet to fill. Without the ledger, any other rank may be there already.
+absl::StatusOr<MemoryGrant> GrantPoolMemory(int64_t bytes, int ranks, const std::string& root);
+
+// The same for `what`, which has no ranks. It waits up to `patience` for memory that the machine
+// has, but that is in use.
+absl::StatusOr<MemoryGrant> AwaitMemory(absl::string_view what, int64_t bytes,
+                                        absl::Duration patience);
 
 }  // namespace kvtier::internal

@@ -69,12 +69,19 @@ absl::StatusOr<HostPool> CreateHostPool(const DevicePool& device_pool,
   const int64_t page_bytes = PaddedPageBytes(options.layout, geometry);
   KVTIER_ASSIGN_OR_RETURN(const int64_t pages, CountPages(device_pool, options, page_bytes));
   KVTIER_RETURN_IF_ERROR(CheckPageCount(geometry, pages));
-  KVTIER_RETURN_IF_ERROR(
-      CheckMemoryBudget(pages * page_bytes, options.ranks_on_machine, environment.root));
   KVTIER_ASSIGN_OR_RETURN(
-      const std::shared_ptr<std::byte> memory,
-      MapHostMemory(pages * page_bytes, Access::Impl(device_pool.device())->info().numa_node));
-  return WrapBuffer(device_pool, options.layout, memory.get(), pages, page_bytes, memory,
+      MemoryGrant grant,
+      GrantPoolMemory(pages * page_bytes, options.ranks_on_machine, environment.root));
+  const int node = Access::Impl(device_pool.device())->info().numa_node;
+  KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> memory,
+                          MapHostMemory(pages * page_bytes, node, grant));
+  std::shared_ptr<void> owner = memory;
+  if (options.ranks_on_machine > 1) {
+    // Ranks that start later must see that this one has its memory, until that is unmapped.
+    owner =
+        std::make_shared<std::pair<MemoryGrant, std::shared_ptr<void>>>(std::move(grant), memory);
+  }
+  return WrapBuffer(device_pool, options.layout, memory.get(), pages, page_bytes, std::move(owner),
                     environment.max_piece_bytes);
 }
 

@@ -1,10 +1,13 @@
 #include "kvtier/host_pool.h"
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cmath>
+#include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "core/access.h"
 #include "core/memory_budget.h"
@@ -162,7 +165,16 @@ class Budget : public ::testing::Test {
     std::ofstream(root_ + path) << text.Piece() << "\n";
   }
   absl::Status Check(int64_t gib, int ranks) {
-    return internal::CheckMemoryBudget(gib * kGiB, ranks, root_);
+    return internal::GrantPoolMemory(gib * kGiB, ranks, root_).status();
+  }
+  internal::MemoryGrant Start(int64_t gib, int ranks) {
+    return Must(internal::GrantPoolMemory(gib * kGiB, ranks, root_));
+  }
+  // A machine on which processes can see each other's pools.
+  void SetMachine(int64_t available_gib, int64_t total_gib = 2048) {
+    Write("/proc/meminfo", absl::StrCat("MemTotal: ", total_gib << 20,
+                                        " kB\nMemAvailable: ", available_gib << 20, " kB"));
+    std::filesystem::create_directories(root_ + "/dev/shm");
   }
 
   const std::string root_ = absl::StrCat(::testing::TempDir(), "kvtier-budget-", getpid());
@@ -194,6 +206,107 @@ TEST_F(Budget, AContainersFileCacheCountsAsAvailable) {
         absl::StrCat("cache 1\ntotal_inactive_file ", 10 * kGiB));
   EXPECT_OK(Check(12, 1));
   EXPECT_TRUE(Fails(Check(13, 1), kExhausted, {"13.00 GiB", "12.00 GiB available of 32.00 GiB"}));
+}
+
+TEST_F(Budget, TheFirstRankIsRefusedIfAllDoNotFitInWhatIsAvailable) {
+  for (const int total : {1024, 2048}) {
+    SetMachine(800, total);
+    EXPECT_TRUE(Fails(Check(120, 8), kExhausted,
+                      {"8 host pools of 120.00 GiB need 960.00 GiB", "800.00 GiB available"}));
+    EXPECT_OK(Check(100, 8));
+  }
+}
+
+TEST_F(Budget, RanksThatJustFitPassHoweverFarTheOthersHaveGot) {
+  for (const int filled : {0, 37, 100}) {
+    std::vector<internal::MemoryGrant> ranks;
+    for (int rank = 0; rank < 8; ++rank) {
+      SetMachine(800 - rank * filled);
+      EXPECT_TRUE(Fails(Check(101, 8), kExhausted));
+      ranks.emplace_back(Start(100, 8)).NoteFilled(filled * kGiB);
+    }
+  }
+}
+
+TEST_F(Budget, APoolTellsLaterRanksOfItsMemoryWhileItLives) {
+  SetMachine(1);
+  const DevicePool device_pool = TinyPool(FreshCpuDevice());
+  const auto create = [&] {
+    return internal::CreateHostPool(device_pool, {.bytes = kMiB, .ranks_on_machine = 2}, {root_});
+  };
+  std::optional<HostPool> first = Must(create());
+  Write("/proc/meminfo", "MemTotal: 8192 kB\nMemAvailable: 1024 kB");
+  EXPECT_OK(create().status());
+  first.reset();
+  EXPECT_TRUE(Fails(create(), kExhausted, {"2 host pools"}));
+}
+
+TEST_F(Budget, OfReplicasThatStartAtOnceOnlyThoseThatFitPass) {
+  SetMachine(800);
+  std::vector<absl::StatusOr<internal::MemoryGrant>> grants(8);
+  {
+    std::vector<std::jthread> replicas;
+    replicas.reserve(grants.size());
+    for (auto& grant : grants) {
+      replicas.emplace_back([&] { grant = internal::GrantPoolMemory(120 * kGiB, 1, root_); });
+    }
+  }
+  EXPECT_EQ(std::ranges::count_if(grants, [](const auto& grant) { return grant.ok(); }), 6);
+  EXPECT_TRUE(Fails(Check(120, 1), kExhausted,
+                    {"80.00 GiB available", "720.00 GiB for pools that are starting"}));
+}
+
+TEST_F(Budget, APoolOfAKilledProcessCountsNoLonger) {
+  SetMachine(800);
+  const pid_t child = fork();
+  if (child == 0) {
+    const auto grant = internal::GrantPoolMemory(700 * kGiB, 1, root_);
+    raise(SIGSTOP);
+    _exit(0);
+  }
+  ASSERT_EQ(waitpid(child, nullptr, WUNTRACED), child);
+  EXPECT_TRUE(Fails(Check(700, 1), kExhausted));
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  EXPECT_OK(Check(700, 1));
+}
+
+TEST_F(Budget, APoolThatStartsInAnotherContainerCountsOnlyAgainstTheMachine) {
+  SetMachine(800);
+  Write("/sys/fs/cgroup/a/memory.max", 500 * kGiB);
+  Write("/sys/fs/cgroup/b/memory.max", 500 * kGiB);
+  Write("/proc/self/cgroup", "0::/a");
+  const internal::MemoryGrant starting = Start(400, 1);
+  EXPECT_TRUE(Fails(Check(400, 1), kExhausted, {"container has 100.00 GiB"}));
+  Write("/proc/self/cgroup", "0::/b");
+  EXPECT_OK(Check(400, 1));
+  EXPECT_TRUE(Fails(Check(401, 1), kExhausted, {"machine has 400.00 GiB"}));
+}
+
+TEST_F(Budget, MemoryHighIsALimitToo) {
+  Write("/proc/self/cgroup", "0::/slice/unit");
+  Write("/sys/fs/cgroup/slice/unit/memory.high", "max");
+  Write("/sys/fs/cgroup/slice/memory.max", "max");
+  Write("/sys/fs/cgroup/slice/memory.high", 16 * kGiB);
+  Write("/sys/fs/cgroup/slice/memory.current", 4 * kGiB);
+  EXPECT_OK(Check(12, 1));
+  EXPECT_TRUE(Fails(Check(13, 1), kExhausted, {"memory.high has 12.00 GiB available of 16.00"}));
+}
+
+TEST_F(Budget, OnlyTheCpusetsMemoryNodesCount) {
+  for (int node = 0; node < 4; ++node) {
+    std::string text;
+    for (const auto& [key, gib] : {std::pair("MemTotal", 150), std::pair("MemFree", 70),
+                                   std::pair("Inactive(file)", 30), std::pair("Shmem", 9)}) {
+      absl::StrAppend(&text, "Node ", node, " ", key, ":   ", gib << 20, " kB\n");
+    }
+    Write(absl::StrCat("/sys/devices/system/node/node", node, "/meminfo"), text);
+  }
+  Write("/proc/self/status", "Name:\tengine\nMems_allowed:\t0b\nMems_allowed_list:\t0-1,3");
+  EXPECT_OK(Check(300, 1));
+  EXPECT_TRUE(Fails(Check(301, 1), kExhausted, {"nodes 0-1,3) has 300.00 GiB available of 450"}));
+  Write("/proc/self/status", "Mems_allowed_list:\t0-3");
+  EXPECT_OK(Check(512, 1));
 }
 
 TEST_F(Budget, WithoutAContainerTheMachineDecides) {

@@ -105,6 +105,8 @@ TEST_F(Doctor, NamesTheCgroupWithTheLeastRoom) {
   const FlatJson second = Findings();
   EXPECT_EQ(second["cgroup/limit_bytes"], 8000);
   EXPECT_EQ(second["cgroup/available_bytes"], 4500);
+  Write("sys/fs/cgroup/pod/memory.high", "6000\n");
+  EXPECT_EQ(Findings()["cgroup/available_bytes"], 2500);
 
   // In a container of the first version, its own group is at the mount's root.
   Write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/id\n");
@@ -117,7 +119,9 @@ TEST_F(Doctor, ListsTheNumaNodesThatHaveMemory) {
   Write("sys/devices/system/node/node1/meminfo", "Node 1 MemTotal: 2097152 kB\n");
   Write("sys/devices/system/node/node2/meminfo", "Node 2 MemTotal: 0 kB\n");
   Write("proc/sys/kernel/numa_balancing", "1\n");
+  Write("proc/self/status", "Name:\tkvtier\nMems_allowed_list:\t1\n");
   const FlatJson findings = Findings();
+  EXPECT_THAT(findings.Text("numa/found"), HasSubstr("the cpuset allows nodes 1"));
   EXPECT_EQ(findings["numa/nodes"], 2);
   EXPECT_THAT(findings.Text("numa/found"), HasSubstr("node0 has 1 GiB, node1 has 2 GiB"));
   EXPECT_THAT(findings.Text("numa/advice"), HasSubstr("numa_balancing"));

@@ -150,7 +150,7 @@ void FuzzVerbs(Input input) {
   const HostCacheServerOptions options = {.eviction = static_cast<EvictionPolicy>(input.Below(2)),
                                           .hold_share = 1.0 / (1 + input.Below(3)),
                                           .idle_time = absl::ZeroDuration()};
-  PoolSet pools(options, *Arena::Create(kArenaBytes, std::nullopt),
+  PoolSet pools(options, *Arena::Create(kArenaBytes, std::nullopt, MemoryGrant(nullptr)),
                 input.Below(2) == 0 ? std::make_shared<MostKeys>() : nullptr);
   {
     std::map<int, Client> clients;

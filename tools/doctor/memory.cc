@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/quantity.h"
 #include "doctor/checks.h"
 #include "kvtier/types.h"
@@ -42,6 +43,12 @@ Finding CheckNuma(const SystemFiles& files) {
       "A host pool lies on its GPU's node, so keep the pools of a node's GPUs within its memory. "
       "The "
       "server interleaves over all nodes; give it one if all its engines' GPUs are on that node.";
+  const std::string status = files.Text("/proc/self/status");
+  for (const absl::string_view line : absl::StrSplit(status, '\n')) {
+    if (absl::string_view allowed = line; absl::ConsumePrefix(&allowed, "Mems_allowed_list:\t")) {
+      absl::StrAppend(&numa.found, "; the cpuset allows nodes ", allowed);
+    }
+  }
   if (files.Number("/proc/sys/kernel/numa_balancing").value_or(0) != 0) {
     absl::StrAppend(&numa.found, "; automatic balancing is on");
     absl::StrAppend(&numa.advice, " Balancing cannot move pinned pages: set the sysctl ",
@@ -129,12 +136,14 @@ Finding CheckMachineMemory(const SystemFiles& files) {
 struct CgroupFiles {
   const char* mount;
   const char* limit;
+  const char* throttle;  // Pinned memory past it all but stops the process.
   const char* usage;
   const char* prefix;  // Of the keys in memory.stat.
 };
-constexpr CgroupFiles kCgroupV1 = {"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
+constexpr CgroupFiles kCgroupV1 = {"/sys/fs/cgroup/memory", "/memory.limit_in_bytes", nullptr,
                                    "/memory.usage_in_bytes", "total_"};
-constexpr CgroupFiles kCgroupV2 = {"/sys/fs/cgroup", "/memory.max", "/memory.current", ""};
+constexpr CgroupFiles kCgroupV2 = {"/sys/fs/cgroup", "/memory.max", "/memory.high",
+                                   "/memory.current", ""};
 
 // Of this process's cgroups and their ancestors, the one with the least room left.
 Finding CheckCgroup(const SystemFiles& files) {
@@ -151,7 +160,10 @@ Finding CheckCgroup(const SystemFiles& files) {
     for (std::string group = fields[2] + "/"; group.find('/') != std::string::npos;) {
       group.resize(group.rfind('/'));
       const std::string folder = kind.mount + group;
-      const int64_t limit = files.Number(folder + kind.limit).value_or(machine);
+      int64_t limit = files.Number(folder + kind.limit).value_or(machine);
+      if (kind.throttle != nullptr) {
+        limit = std::min(limit, files.Number(folder + kind.throttle).value_or(machine));
+      }
       if (limit >= machine) continue;
       int64_t used = files.Number(folder + kind.usage).value_or(0);
       for (const char* cache : {"inactive_file", "active_file"}) {  // The kernel can reclaim these.
@@ -165,7 +177,7 @@ Finding CheckCgroup(const SystemFiles& files) {
                   absl::StrCat(FormatBytes(available), " available of ", FormatBytes(limit), " in ",
                                folder),
                   "The host pools and servers in this group must fit together. For more, raise "
-                  "docker's --memory, the pod's limit or systemd's MemoryMax.",
+                  "docker's --memory, the pod's limit or systemd's MemoryMax and MemoryHigh.",
                   {{"limit_bytes", limit}, {"available_bytes", available}}};
     }
   }

@@ -58,7 +58,8 @@ int Fill(int file, std::byte* memory, int64_t begin, int64_t end) {
 
 }  // namespace
 
-absl::StatusOr<Arena> Arena::Create(int64_t bytes, std::optional<int> numa_node) {
+absl::StatusOr<Arena> Arena::Create(int64_t bytes, std::optional<int> numa_node,
+                                    const MemoryGrant& grant) {
   // Past this limit the kernel would send SIGXFSZ.
   if (rlimit limit{};
       getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_less(limit.rlim_cur, bytes)) {
@@ -81,7 +82,7 @@ absl::StatusOr<Arena> Arena::Create(int64_t bytes, std::optional<int> numa_node)
   }
   KVTIER_RETURN_IF_ERROR(Place(memory.get(), bytes, numa_node));
   std::atomic<int> failure = 0;
-  FillInParallel(bytes, [&](int64_t begin, int64_t end) {
+  FillInParallel(bytes, grant, [&](int64_t begin, int64_t end) {
     if (failure != 0) return;
     if (const int error = Fill(file.fd(), memory.get(), begin, end)) failure = error;
   });

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "core/memory_budget.h"
 #include "server/wire/descriptor.h"
 
 namespace kvtier::internal {
@@ -17,7 +18,8 @@ namespace kvtier::internal {
 class Arena {
  public:
   // Interleaved over the NUMA nodes unless one is named.
-  static absl::StatusOr<Arena> Create(int64_t bytes, std::optional<int> numa_node);
+  static absl::StatusOr<Arena> Create(int64_t bytes, std::optional<int> numa_node,
+                                      const MemoryGrant& grant);
 
   int fd() const { return file_.fd(); }
   std::byte* base() const { return memory_.get(); }

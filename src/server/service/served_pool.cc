@@ -26,9 +26,11 @@ ServedPool::ServedPool(const Spec& spec, std::unique_ptr<HitEstimator> estimator
 
 absl::StatusOr<std::shared_ptr<ServedPool>> ServedPool::Create(const Spec& spec) {
   const PageIndexOptions& index = spec.index;
-  KVTIER_RETURN_IF_ERROR(AwaitMemory(
-      absl::StrCat("the index of ", index.pages, " pages"),
-      (index.pages + HitEstimator::ModelPages(index)) * kIndexBytesPerPage, absl::ZeroDuration()));
+  KVTIER_RETURN_IF_ERROR(
+      AwaitMemory(absl::StrCat("the index of ", index.pages, " pages"),
+                  (index.pages + HitEstimator::ModelPages(index)) * kIndexBytesPerPage,
+                  absl::ZeroDuration())
+          .status());
   KVTIER_ASSIGN_OR_RETURN(EntryTable table,
                           EntryTable::Create(index.pages, index.page_size, index.eviction));
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<HitEstimator> estimator, HitEstimator::Create(index));

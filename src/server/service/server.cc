@@ -71,9 +71,10 @@ absl::StatusOr<std::shared_ptr<Server>> Server::Start(const HostCacheServerOptio
   auto server = std::make_shared<Server>();
   KVTIER_ASSIGN_OR_RETURN(server->listener_, Listener::Open(options.socket, options.group));
   KVTIER_ASSIGN_OR_RETURN(server->reception_, Reception::Start(server->listener_->fd()));
-  KVTIER_RETURN_IF_ERROR(AwaitMemory("the server", options.bytes, kMemoryPatience));
+  KVTIER_ASSIGN_OR_RETURN(const MemoryGrant grant,
+                          AwaitMemory("the server", options.bytes, kMemoryPatience));
   KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<PageStore> store, OpenStores(options.stores));
-  KVTIER_ASSIGN_OR_RETURN(Arena arena, Arena::Create(options.bytes, options.numa_node));
+  KVTIER_ASSIGN_OR_RETURN(Arena arena, Arena::Create(options.bytes, options.numa_node, grant));
   server->pools_ = std::make_unique<PoolSet>(options, std::move(arena), std::move(store));
   server->reception_->Open(*server->pools_);
   return server;
