@@ -43,8 +43,8 @@ const char* LaunchCudaModel(const ModelPass& pass, int64_t widest_row_bytes, voi
   const dim3 block(row_threads, kBlockThreads / row_threads);
   const dim3 grid((pass.row_count + block.y - 1) / block.y, pass.plane_count);
   void* arguments[] = {const_cast<ModelPass*>(&pass)};
-  return Describe(cudaLaunchKernel(StandInAttention, grid, block, arguments, 0,
-                                   static_cast<cudaStream_t>(stream)));
+  return Describe(cudaLaunchKernel(reinterpret_cast<const void*>(StandInAttention), grid, block,
+                                   arguments, 0, static_cast<cudaStream_t>(stream)));
 }
 
 }  // namespace kvtier::tools::replay

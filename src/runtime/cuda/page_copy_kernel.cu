@@ -112,8 +112,9 @@ cudaError_t LaunchPageCopy(const PageCopyArgs& args, cudaStream_t stream) {
   }
   const int batches = args.in_order ? 1 : (args.pair_count - 1) / kPairsAtOnce + 1;
   void* parameters[] = {&plan, const_cast<PageCopyArgs*>(&args)};
-  return cudaLaunchKernel(PageCopyKernel, dim3(blocks, std::min(batches, kMaxGridY)), kThreads,
-                          parameters, 0, stream);
+  return cudaLaunchKernel(reinterpret_cast<const void*>(PageCopyKernel),
+                          dim3(blocks, std::min(batches, kMaxGridY)), kThreads, parameters, 0,
+                          stream);
 }
 
 }  // namespace kvtier::internal

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "core/arithmetic.h"
@@ -201,8 +200,11 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
   if (unit == 0 && key.exists) slot.ReportIfPastEnd(args, token);
 }
 
-// Indexed by SlotDirection.
-using KernelPair = std::array<void (*)(SlotArgs), 2>;
+// Not a std::array: nvcc 12.1 crashes on constant tables of those.
+struct KernelPair {
+  void (*write)(SlotArgs);
+  void (*gather)(SlotArgs);
+};
 
 template <typename Codec>
 constexpr KernelPair kRow = {RowKernel<Codec, SlotDirection::kWrite>,
@@ -268,7 +270,7 @@ void ShapeTileLaunch(uint32_t tokens, uint32_t units, dim3& grid, dim3& block) {
 cudaError_t LoadSlotKernels() {
   cudaError_t error = cudaSuccess;
   const auto load = [&](const KernelPair& kernels) {
-    for (auto* kernel : kernels) {
+    for (auto* kernel : {kernels.write, kernels.gather}) {
       cudaFuncAttributes attributes;
       if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, kernel);
     }
@@ -287,7 +289,7 @@ bool CanOverlapSlotKernels() {
   // The code that was loaded must hold the wait, and the driver must be able to capture the launch.
   cudaFuncAttributes attributes;
   int driver = 0;
-  return cudaFuncGetAttributes(&attributes, kRowCopies[0][0]) == cudaSuccess &&
+  return cudaFuncGetAttributes(&attributes, kRowCopies[0].write) == cudaSuccess &&
          attributes.ptxVersion >= 90 && cudaDriverGetVersion(&driver) == cudaSuccess &&
          driver >= 12030;
 }
@@ -300,7 +302,9 @@ cudaError_t LaunchSlotKernel(const SlotArgs& args, bool overlap, cudaStream_t st
   const uint32_t units = std::max(args.sides[0].units, args.sides[1].units);
   const auto shape = args.value_element_stride != 0 ? ShapeTileLaunch : ShapeRowLaunch;
   shape(args.tokens, units, config.gridDim, config.blockDim);
-  return cudaLaunchKernelEx(&config, ChooseKernels(args)[static_cast<int>(args.direction)], args);
+  const KernelPair& kernels = ChooseKernels(args);
+  return cudaLaunchKernelEx(
+      &config, args.direction == SlotDirection::kWrite ? kernels.write : kernels.gather, args);
 }
 
 }  // namespace kvtier::internal
