@@ -21,6 +21,7 @@ set(declarations bindings/cache.cc bindings/host_cache.cc bindings/keys.cc
   bindings/model_config.cc)
 set_source_files_properties(${declarations} PROPERTIES COMPILE_OPTIONS -O0)
 nanobind_add_module(kvtier-python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+  bindings/cache_call.cc bindings/cache_copies.cc bindings/cache_gathers.cc
   bindings/cache_ops.cc bindings/arguments.cc bindings/interpreter.cc bindings/lifetimes.cc
   bindings/tensor.cc ${declarations})
 target_compile_definitions(kvtier-python PRIVATE KVTIER_VERSION="${PROJECT_VERSION}")

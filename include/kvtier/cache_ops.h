@@ -68,6 +68,19 @@ struct KvScales {
   ScaleView value;
 };
 
+// The page tables of some sequences whose rows lie one after another, borrowed, in device memory.
+struct PageTablesView {
+  const int32_t* pages = nullptr;  // [sequences, max_pages]; a negative page is padding
+  int sequences = 0;
+  int max_pages = 0;
+  int64_t sequence_stride = 0;  // in entries
+  int page_size = 0;
+  // [sequences + 1], ascending. Sequence s has the rows from entry s up to entry s + 1.
+  const int32_t* row_starts = nullptr;
+  // [sequences]: the token of each sequence that its first row stands for. None is 0.
+  const int32_t* first_tokens = nullptr;
+};
+
 // The kernels that write, read and copy cache pages, on a DevicePool or on an engine's own tensors.
 //
 // A call checks its arguments and queues work on `stream`. It allocates no device memory, never
@@ -108,6 +121,12 @@ class CacheOps {
                               IndexList slots, Stream stream, ScaleView scale = {}) const;
   absl::Status Gather(const RowsView& key, const RowsView& value, const DevicePool& pool, int layer,
                       IndexList slots, Stream stream, const KvScales& scales = {}) const;
+
+  // Fills `slots`, in device memory, with each row's slot, for a gather or a write. A row of no
+  // sequence gets -1. So does one whose token is outside its table, which is left for
+  // TakeIndexError.
+  absl::Status FindSlots(const PageTablesView& tables, absl::Span<int64_t> slots,
+                         Stream stream) const;
 
   // Copies page `sources[i]` to `destinations[i]` in every cache. `value_caches` is empty for MLA.
   //

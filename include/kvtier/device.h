@@ -98,7 +98,8 @@ class Buffer {
 // Thread-safe. No call changes the calling thread's current CUDA device.
 class Device {
  public:
-  // `name` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one.
+  // `name` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one. Where a GPU
+  // cannot be used, as when its driver is too old, "auto" is the CPU and logs an error, once.
   static absl::StatusOr<Device> Open(const std::string& name = "auto");
   // The names of the devices present: "cpu", then each GPU.
   static std::vector<std::string> List();

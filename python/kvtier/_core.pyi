@@ -70,11 +70,12 @@ def reshape_and_cache(
     kv_cache_dtype: str = "auto",
     k_scale: _Scale = None,
     v_scale: _Scale = None,
+    interleaved_v: bool = False,
 ) -> None:
     """Writes rows [tokens, heads, head_dim] to their slots. A negative slot is padding.
 
     `key_cache` is [blocks, heads, head_dim / x, block_size, x], and `value_cache` is
-    [blocks, heads, head_dim, block_size].
+    [blocks, heads, head_dim, block_size]. `interleaved_v=True` is refused.
     """
 
 def reshape_and_cache_flash(
@@ -96,8 +97,59 @@ def concat_and_cache_mla(
     slot_mapping: _Tensor,
     kv_cache_dtype: str = "auto",
     scale: _Scale = None,
+    skip_scale: bool = False,
 ) -> None:
-    """Writes each row of `kv_c`, then of `k_pe`, to its slot of [blocks, block_size, size]."""
+    """Writes each row of `kv_c`, then of `k_pe`, to its slot of [blocks, block_size, size].
+
+    With `skip_scale` the scale is 1, and `scale` is not read.
+    """
+
+def cp_gather_cache(
+    src_cache: _Tensor,
+    dst: _Tensor,
+    block_table: _Tensor,
+    cu_seq_lens: _Tensor,
+    batch_size: int,
+    seq_starts: _Tensor | None = None,
+) -> None:
+    """Copies sequences from [blocks, block_size, ...] to [tokens, ...] of the same dtype.
+
+    Sequence s fills `dst[cu_seq_lens[s] : cu_seq_lens[s + 1]]`, from its token `seq_starts[s]` on.
+    Other rows stay as they are. The lists are int32.
+    """
+
+def gather_and_maybe_dequant_cache(
+    src_cache: _Tensor,
+    dst: _Tensor,
+    block_table: _Tensor,
+    cu_seq_lens: _Tensor,
+    token_to_seq: _Tensor | None,
+    num_tokens: int,
+    kv_cache_dtype: str = "auto",
+    scale: _Scale = None,
+    seq_starts: _Tensor | None = None,
+) -> None:
+    """The same for the first `num_tokens` rows, times `scale` if the cache is fp8.
+
+    As in vLLM, `token_to_seq` is not read: it follows from `cu_seq_lens`.
+    """
+
+def convert_fp8(
+    output: _Tensor, input: _Tensor, scale: _Scale = 1.0, kv_dtype: str = "fp8"
+) -> None:
+    """Stores `input / scale` if `output` is the one of fp8 or uint8, and else `input * scale`."""
+
+def swap_blocks(
+    src: _Tensor,
+    dst: _Tensor,
+    block_size_in_bytes: int | _Tensor | None = None,
+    block_mapping: _Tensor | None = None,
+) -> None:
+    """Copies blocks between two tensors, each on the CPU or the same GPU, pair after pair.
+
+    `block_mapping` is [pairs, 2], on the CPU. Without a size, it may come third, and a block is
+    `src[i]`. Pinned memory must live until the stream has copied it.
+    """
 
 def copy_blocks(
     key_caches: Iterable[_Tensor],

@@ -132,6 +132,15 @@ def scale_beside(name: str, scale: float, rows: Any) -> object:
     return rows.new_full((1,), scale, dtype=torch.float32)
 
 
+def slots_beside(name: str, rows: Any, count: int, numbered: bool) -> object:
+    """A list on the device of `rows`: the numbers from 0, or else anything."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(rows, torch.Tensor):
+        kind = type(rows).__name__
+        raise _errors.InvalidArgumentError(f"{name} is of type {kind}; it must be a PyTorch tensor")
+    return (torch.arange if numbered else torch.empty)(count, dtype=torch.int64, device=rows.device)
+
+
 def view_plane(rows: Any, dtype: str, page_shape: list[int]) -> object:
     """Gives bytes [pages, rows, row_bytes] their dtype and shape, if those are known."""
     if not page_shape:

@@ -4,18 +4,54 @@ On CUDA tensors they queue work on the current stream of the tensors' device, an
 a graph. On CPU tensors they have finished when they return.
 """
 
+import typing as _typing
+
+from kvtier import _errors
 from kvtier._core import (
     check_indices,
     concat_and_cache_mla,
+    convert_fp8,
     copy_blocks,
+    cp_gather_cache,
+    gather_and_maybe_dequant_cache,
     reshape_and_cache,
     reshape_and_cache_flash,
+    swap_blocks,
 )
 
 __all__ = [
     "check_indices",
     "concat_and_cache_mla",
+    "convert_fp8",
     "copy_blocks",
+    "cp_gather_cache",
+    "gather_and_maybe_dequant_cache",
     "reshape_and_cache",
     "reshape_and_cache_flash",
+    "swap_blocks",
 ]
+
+# vLLM's other cache operators, and what to do without them.
+_LACKING = {
+    "concat_and_cache_mla_grouped": "call concat_and_cache_mla for each layer",
+    "concat_and_cache_mla_rope_fused": "rotate first, and call concat_and_cache_mla",
+    "concat_mla_q": "call torch.cat",
+    "copy_blocks_mla": "call copy_blocks with no value_caches",
+    "cp_gather_and_upconvert_fp8_kv_cache": "fp8_ds_mla caches need vLLM's own",
+    "cp_gather_and_upconvert_nvfp4_kv_cache": "nvfp4_ds_mla caches need vLLM's own",
+    "cp_gather_indexer_k_quant_cache": "an indexer's cache needs vLLM's own",
+    "indexer_k_quant_and_cache": "an indexer's cache needs vLLM's own",
+    "swap_blocks_batch": "call swap_blocks, or use a TransferEngine",
+}
+
+
+class _LackingError(_errors.InvalidArgumentError, AttributeError):
+    """An AttributeError too, so that hasattr tells which operators there are."""
+
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        if name in _LACKING:
+            raise _LackingError(f"kvtier lacks vLLM's {name}; {_LACKING[name]}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -159,6 +159,15 @@ absl::Status CacheOps::Gather(const RowsView& key, const RowsView& value, const 
                           scales);
 }
 
+absl::Status CacheOps::FindSlots(const PageTablesView& tables, absl::Span<int64_t> slots,
+                                 Stream stream) const {
+  internal::Backend& backend = impl_->backend();
+  KVTIER_ASSIGN_OR_RETURN(internal::SlotLookupArgs args, PlanSlotLookup(backend, tables, slots));
+  if (args.rows == 0) return absl::OkStatus();
+  args.fault = impl_->fault();
+  return backend.LookUpSlots(args, stream);
+}
+
 absl::Status CacheOps::CopyBlocks(absl::Span<const CacheView> key_caches,
                                   absl::Span<const CacheView> value_caches, IndexList sources,
                                   IndexList destinations, Stream stream) const {
@@ -185,6 +194,10 @@ absl::Status CacheOps::CopyBlocks(const DevicePool& pool, IndexList sources, Ind
 absl::Status CacheOps::TakeIndexError() const {
   const internal::IndexFault fault = internal::TakeFault(impl_->fault());
   if (fault.list == 0) return absl::OkStatus();
+  if (fault.list == internal::kPageTable) {
+    return absl::OutOfRangeError(absl::StrCat("row ", fault.position, " was token ", fault.value,
+                                              ", outside its page table, and was skipped"));
+  }
   const char* list = fault.list == internal::kSlotList     ? "slots"
                      : fault.list == internal::kSourceList ? "sources"
                                                            : "destinations";

@@ -166,4 +166,20 @@ absl::StatusOr<SlotArgs> PlanSlots(Backend& backend, SlotDirection direction,
   };
 }
 
+absl::StatusOr<SlotLookupArgs> PlanSlotLookup(Backend& backend, const PageTablesView& tables,
+                                              absl::Span<int64_t> slots) {
+  KVTIER_RETURN_IF_ERROR(CheckPageTables(backend, "tables", tables));
+  KVTIER_RETURN_IF_ERROR(
+      CheckList(backend, "slots", IndexList::OnDevice(slots.data(), std::ssize(slots))));
+  return SlotLookupArgs{.pages = tables.pages,
+                        .row_starts = tables.row_starts,
+                        .first_tokens = tables.first_tokens,
+                        .sequence_stride = tables.sequence_stride,
+                        .sequences = tables.sequences,
+                        .max_pages = tables.max_pages,
+                        .page_size = tables.page_size,
+                        .rows = static_cast<int32_t>(slots.size()),
+                        .slots = slots.data()};
+}
+
 }  // namespace kvtier::internal

@@ -23,4 +23,8 @@ absl::StatusOr<SlotArgs> PlanSlots(Backend& backend, SlotDirection direction,
                                    const SlotOperand& key, const SlotOperand& value,
                                    IndexList slots);
 
+// The same for FindSlots. The result has no rows if there is nothing to do.
+absl::StatusOr<SlotLookupArgs> PlanSlotLookup(Backend& backend, const PageTablesView& tables,
+                                              absl::Span<int64_t> slots);
+
 }  // namespace kvtier::internal

@@ -131,6 +131,23 @@ absl::Status CheckCache(Backend& backend, absl::string_view name, const CacheVie
   return CheckPointer(backend, name, view.data, DTypeBytes(view.dtype));
 }
 
+absl::Status CheckPageTables(Backend& backend, absl::string_view name, const PageTablesView& view) {
+  KVTIER_RETURN_IF_ERROR(CheckField(name, "sequences", view.sequences, 0, INT32_MAX));
+  KVTIER_RETURN_IF_ERROR(CheckField(name, "max_pages", view.max_pages, 0, INT32_MAX));
+  KVTIER_RETURN_IF_ERROR(
+      CheckField(name, "page_size", view.page_size, 1, KvGeometry::kMaxPageSize));
+  const Axis sequences = {view.sequences, view.sequence_stride, "sequence_stride"};
+  KVTIER_RETURN_IF_ERROR(CheckStrides(name, {sequences}, /*may_descend=*/false));
+  if (view.sequences == 0) return absl::OkStatus();
+  const auto check = [&](const char* field, const int32_t* list) {
+    return CheckPointer(backend, absl::StrCat(name, ".", field), list, sizeof(*list));
+  };
+  if (view.max_pages > 0) KVTIER_RETURN_IF_ERROR(check("pages", view.pages));
+  if (view.first_tokens != nullptr)
+    KVTIER_RETURN_IF_ERROR(check("first_tokens", view.first_tokens));
+  return check("row_starts", view.row_starts);
+}
+
 absl::StatusOr<CacheView> ViewOfPool(const DevicePool& pool, int layer, PlaneRole role) {
   KVTIER_ASSIGN_OR_RETURN(const PlaneView plane, pool.View(layer, role));
   const KvGeometry& geometry = pool.geometry();

@@ -34,6 +34,7 @@ absl::Status CheckCache(Backend& backend, absl::string_view name, const CacheVie
 absl::Status CheckPointer(Backend& backend, absl::string_view name, const void* data,
                           int alignment);
 absl::Status CheckList(Backend& backend, absl::string_view name, IndexList list);
+absl::Status CheckPageTables(Backend& backend, absl::string_view name, const PageTablesView& view);
 
 // The pool's plane with that role, which is kKey, kValue or kLatent.
 absl::StatusOr<CacheView> ViewOfPool(const DevicePool& pool, int layer, PlaneRole role);

@@ -96,6 +96,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual absl::Status Zero(AddressRange range, Stream stream) = 0;
   virtual absl::Status Move(const MoveArgs& args, Stream stream) = 0;
   virtual absl::Status MoveSlots(const SlotArgs& args, Stream stream) = 0;
+  virtual absl::Status LookUpSlots(const SlotLookupArgs& args, Stream stream) = 0;
   virtual absl::Status CopyPages(const PageCopyArgs& args, Stream stream) = 0;
   virtual absl::Status Enqueue(Stream stream, std::function<void()> work) = 0;
   virtual absl::Status Synchronize(Stream stream) = 0;

@@ -15,6 +15,7 @@ namespace kvtier::internal {
 inline constexpr int32_t kSlotList = 1;
 inline constexpr int32_t kSourceList = 2;
 inline constexpr int32_t kDestinationList = 3;
+inline constexpr int32_t kPageTable = 4;  // the position is a row, and the value its token
 
 // The widest access, and how many elements a thread converts to or from fp8 where it can.
 inline constexpr int kVectorBytes = 16;
@@ -85,6 +86,44 @@ struct SlotArgs {
 };
 // A row has at most this many elements, so that its blocks fit a grid's y.
 inline constexpr int64_t kMaxRowElements = int64_t{1} << 21;
+
+// Turns page tables into a list of slots. The fields are those of PageTablesView.
+struct SlotLookupArgs {
+  const int32_t* pages = nullptr;
+  const int32_t* row_starts = nullptr;
+  const int32_t* first_tokens = nullptr;
+  int64_t sequence_stride = 0;  // in entries
+  int32_t sequences = 0;
+  int32_t max_pages = 0;
+  int32_t page_size = 1;
+
+  int32_t rows = 0;  // not 0
+  int64_t* slots = nullptr;
+  IndexFault* fault = nullptr;
+};
+
+// -1 for a row that has none. Stays within the lists, whatever they hold.
+KVTIER_HOST_DEVICE int64_t SlotOfRow(const SlotLookupArgs& args, int32_t row) {
+  // The first sequence that ends after the row.
+  int32_t sequence = 0;
+  for (int32_t end = args.sequences; sequence < end;) {
+    const int32_t middle = sequence + (end - sequence) / 2;
+    if (args.row_starts[middle + 1] <= row) {
+      sequence = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  if (sequence == args.sequences || row < args.row_starts[sequence]) return -1;
+  const int64_t token = int64_t{row} - args.row_starts[sequence] +
+                        (args.first_tokens == nullptr ? 0 : args.first_tokens[sequence]);
+  if (token < 0 || token / args.page_size >= args.max_pages) {
+    Report({token, row, kPageTable}, args.fault);
+    return -1;
+  }
+  const int64_t page = args.pages[sequence * args.sequence_stride + token / args.page_size];
+  return page < 0 ? -1 : page * args.page_size + token % args.page_size;
+}
 
 // How a page of a plane lies: `rows` runs of `row_bytes`.
 struct PageShape {

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cassert>
 #include <chrono>
+#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "core/access.h"
+#include "core/log.h"
 #include "core/status.h"
 #include "runtime/backend.h"
 #include "runtime/cpu/cpu_backend.h"
@@ -25,6 +27,15 @@ absl::StatusOr<Buffer> AllocateBuffer(internal::Backend& backend, internal::Memo
   KVTIER_RETURN_IF_ERROR(internal::CheckRange("bytes", bytes, 1, internal::kMaxAllocationBytes));
   KVTIER_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> memory, backend.Allocate(kind, bytes));
   return Access::Make<Buffer>(std::move(memory), bytes);
+}
+
+void WarnOfUnusedGpu() {
+  const std::string why =
+      internal::ExplainUnusedGpu(internal::InspectCuda(), internal::HasGpuDeviceFile());
+  if (why.empty()) return;
+  internal::Log(LogLevel::kError,
+                absl::StrCat("device \"auto\" is using the CPU, not a GPU: ", why,
+                             ". Run `kvtier doctor`, or ask for \"cpu\" if that is meant."));
 }
 
 }  // namespace
@@ -90,7 +101,10 @@ absl::StatusOr<absl::Duration> Event::Since(const Event& earlier) const {
 }
 
 absl::StatusOr<Device> Device::Open(const std::string& name) {
-  if (name == "cpu" || (name == "auto" && internal::CudaDeviceCount() == 0)) {
+  if (name == "cpu") return Device(internal::CpuBackend::Shared());
+  if (name == "auto" && internal::CudaDeviceCount() == 0) {
+    static std::once_flag warned;
+    std::call_once(warned, WarnOfUnusedGpu);
     return Device(internal::CpuBackend::Shared());
   }
   int ordinal = 0;

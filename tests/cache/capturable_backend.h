@@ -53,6 +53,9 @@ class CapturableBackend final : public Backend {
   absl::Status MoveSlots(const SlotArgs& args, Stream stream) override {
     return inner_->MoveSlots(args, stream);
   }
+  absl::Status LookUpSlots(const SlotLookupArgs& args, Stream stream) override {
+    return inner_->LookUpSlots(args, stream);
+  }
   absl::Status CopyPages(const PageCopyArgs& args, Stream stream) override {
     return inner_->CopyPages(args, stream);
   }

@@ -264,3 +264,23 @@ def test_a_graph_replays_with_new_rows_and_slots(gpu):
         copied[0] = replay
         check_flash(arguments, lambda **_: graph.replay())
         assert copied[1].tolist() == [replay] * 8
+
+
+def test_interleaved_v_is_taken_as_false_and_refused_as_true(device):
+    rows = torch.ones(1, 1, 8, dtype=torch.float16, device=device)
+    keys, values = rows.new_zeros(1, 1, 1, 8, 8), rows.new_zeros(1, 1, 8, 8)
+    arguments = (rows, rows, keys, values, torch.tensor([3], device=device), "auto", 1.0, 1.0)
+    with refused("interleaved_v"):
+        cache_ops.reshape_and_cache(*arguments, interleaved_v=True)
+    assert not keys.any() and not values.any()
+    cache_ops.reshape_and_cache(*arguments, False)
+    assert values[0, 0].sum(0).tolist() == [0, 0, 0, 8, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("skip_scale", "stored"), [(False, 1.5), (True, 3.0)])
+def test_skip_scale_stands_for_a_scale_of_one(device, skip_scale, stored):
+    rows, scale = torch.full((1, 16), 3.0, device=device), torch.tensor(2.0, device=device)
+    cache = torch.zeros(1, 1, 32, dtype=torch.uint8, device=device)
+    slots = torch.tensor([0], device=device)
+    cache_ops.concat_and_cache_mla(rows, rows, cache, slots, "fp8", scale, skip_scale)
+    assert cache.cpu().view(torch.float8_e4m3fn).float().flatten().tolist() == [stored] * 32

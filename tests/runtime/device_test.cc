@@ -4,6 +4,8 @@
 #include <set>
 #include <type_traits>
 
+#include "kvtier/log.h"
+#include "runtime/unused_gpu.h"
 #include "support/devices.h"
 #include "support/faulty_device.h"
 #include "support/hold.h"
@@ -27,6 +29,31 @@ TEST(OpenDevice, AWrongNameIsRefusedWithTheCause) {
     EXPECT_TRUE(IsInvalid(Device::Open(name), {name, "cuda:N"}));
   }
   EXPECT_TRUE(Fails(Device::Open("cuda:99"), absl::StatusCode::kNotFound));
+}
+
+TEST(OpenDevice, AGpuThatCannotBeUsedIsExplainedAndAnAbsentOneIsNot) {
+  using internal::ExplainUnusedGpu;
+  using ::testing::HasSubstr;
+  EXPECT_THAT(ExplainUnusedGpu({13000, 12040, "no"}, true),
+              HasSubstr("for CUDA 12.4, is too old for this build's CUDA 13.0"));
+  EXPECT_THAT(ExplainUnusedGpu({12080, 12040, "a mismatch"}, true), HasSubstr("a mismatch"));
+  EXPECT_THAT(ExplainUnusedGpu({13000, 0, "no"}, true), HasSubstr("libcuda.so.1"));
+  EXPECT_THAT(ExplainUnusedGpu({}, true), HasSubstr("without the CUDA toolkit"));
+  EXPECT_EQ(ExplainUnusedGpu({}, false), "");
+  EXPECT_EQ(ExplainUnusedGpu({13000, 0, "no"}, false), "");
+  EXPECT_EQ(ExplainUnusedGpu({13000, 13000, ""}, true), "");  // CUDA_VISIBLE_DEVICES hides all
+}
+
+// Disabled, since it needs old_driver.cc in the driver's place. CTest runs it so.
+TEST(OldDriver, DISABLED_AutoSaysOnceWhyItUsesTheCpu) {
+  std::vector<std::string> errors;
+  SetLogSink([&](LogLevel, std::string_view text) { errors.emplace_back(text); }, LogLevel::kError);
+  EXPECT_OK(Device::Open("cpu").status());
+  EXPECT_THAT(errors, ::testing::IsEmpty());
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(Must(Device::Open("auto")).name(), "cpu");
+  SetLogSink(nullptr);
+  EXPECT_THAT(errors, ::testing::ElementsAre(::testing::HasSubstr("CUDA 11.4, is too old")));
+  EXPECT_TRUE(Fails(Device::Open("cuda"), absl::StatusCode::kNotFound, {"CUDA 11.4, is too old"}));
 }
 
 TEST_P(Streams, WorkIsQueuedAndRunsInOrder) {

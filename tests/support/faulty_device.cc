@@ -102,6 +102,10 @@ class InterceptingBackend final : public Backend {
     KVTIER_RETURN_IF_ERROR(Intercept({Call::kCacheKernel, stream}));
     return inner_->MoveSlots(args, stream);
   }
+  absl::Status LookUpSlots(const internal::SlotLookupArgs& args, Stream stream) override {
+    KVTIER_RETURN_IF_ERROR(Intercept({Call::kCacheKernel, stream}));
+    return inner_->LookUpSlots(args, stream);
+  }
   absl::Status CopyPages(const internal::PageCopyArgs& args, Stream stream) override {
     KVTIER_RETURN_IF_ERROR(Intercept({Call::kCacheKernel, stream}));
     return inner_->CopyPages(args, stream);

@@ -141,6 +141,10 @@ absl::Status CpuBackend::MoveSlots(const SlotArgs& args, Stream stream) {
   return Enqueue(stream, [args] { RunSlotKernel(args); });
 }
 
+absl::Status CpuBackend::LookUpSlots(const SlotLookupArgs& args, Stream stream) {
+  return Enqueue(stream, [args] { RunSlotLookup(args); });
+}
+
 absl::Status CpuBackend::CopyPages(const PageCopyArgs& args, Stream stream) {
   return Enqueue(stream, [args] { RunPageCopy(args); });
 }

@@ -38,6 +38,7 @@ class CpuBackend final : public Backend {
   absl::Status Zero(AddressRange range, Stream stream) override;
   absl::Status Move(const MoveArgs& args, Stream stream) override;
   absl::Status MoveSlots(const SlotArgs& args, Stream stream) override;
+  absl::Status LookUpSlots(const SlotLookupArgs& args, Stream stream) override;
   absl::Status CopyPages(const PageCopyArgs& args, Stream stream) override;
   absl::Status Enqueue(Stream stream, std::function<void()> work) override;
   absl::Status Synchronize(Stream stream) override;

@@ -114,6 +114,10 @@ void RunSlotKernel(const SlotArgs& args) {
   }
 }
 
+void RunSlotLookup(const SlotLookupArgs& args) {
+  for (int32_t row = 0; row < args.rows; ++row) args.slots[row] = SlotOfRow(args, row);
+}
+
 void RunPageCopy(const PageCopyArgs& args) {
   for (int32_t i = 0; i < args.pair_count; ++i) {
     PagePair pair;

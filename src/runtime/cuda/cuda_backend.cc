@@ -146,6 +146,11 @@ class CudaBackend final : public Backend {
     return KVTIER_CUDA_CALL(LaunchSlotKernel, args, overlap_slot_kernels_, Native(stream));
   }
 
+  absl::Status LookUpSlots(const SlotLookupArgs& args, Stream stream) override {
+    CudaScope scope(context_);
+    return KVTIER_CUDA_CALL(LaunchSlotLookup, args, Native(stream));
+  }
+
   absl::Status CopyPages(const PageCopyArgs& args, Stream stream) override {
     CudaScope scope(context_);
     return KVTIER_CUDA_CALL(LaunchPageCopy, args, Native(stream));
@@ -292,12 +297,26 @@ absl::StatusOr<int> CountDevices() {
 
 int CudaDeviceCount() { return CountDevices().value_or(0); }
 
+CudaInstallation InspectCuda() {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  const absl::Status status = CudaStatus(error, "cudaGetDeviceCount");
+  CudaInstallation cuda = {.build_version = CUDART_VERSION};
+  if (error != cudaErrorNoDevice) cuda.error = std::string(status.message());
+  // The toolkit's stub is no driver.
+  if (error != cudaErrorStubLibrary) {
+    KVTIER_CUDA_CALL(cudaDriverGetVersion, &cuda.driver_version).IgnoreError();
+  }
+  return cuda;
+}
+
 absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
   const absl::StatusOr<int> count = CountDevices();
   if (!count.ok() || ordinal >= *count) {
-    return absl::NotFoundError(absl::StrCat(
-        "no device cuda:", ordinal, ": ",
-        count.ok() ? absl::StrCat("this machine has ", *count) : count.status().ToString()));
+    std::string why = count.ok() ? absl::StrCat("this machine has ", *count)
+                                 : ExplainUnusedGpu(InspectCuda(), HasGpuDeviceFile());
+    if (why.empty()) why = count.status().ToString();
+    return absl::NotFoundError(absl::StrCat("no device cuda:", ordinal, ": ", why));
   }
   static Mutex mutex;
   static auto* backends = new std::map<int, std::shared_ptr<Backend>>;
@@ -309,7 +328,8 @@ absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
   CudaScope scope(context);
   cudaDeviceProp properties = {};
   KVTIER_RETURN_IF_ERROR(KVTIER_CUDA_CALL(cudaGetDeviceProperties, &properties, ordinal));
-  for (const auto load : {LoadMoveKernels, LoadSlotKernels, LoadPageCopyKernel}) {
+  for (const auto load :
+       {LoadMoveKernels, LoadSlotKernels, LoadSlotLookupKernel, LoadPageCopyKernel}) {
     KVTIER_RETURN_IF_ERROR(CudaStatus(load(), "loading the kernels"));
   }
   backend = std::make_shared<CudaBackend>(
