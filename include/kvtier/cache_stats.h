@@ -31,6 +31,9 @@ struct CacheStats {
   // Bytes, busy time and run lengths in each direction.
   TransferStats transfers;
   std::vector<GroupStats> groups{};
+  // How often a step, in some group, took device pages whose backup had not ended at Prepare. No
+  // other step can have waited for room.
+  int64_t backup_waits = 0;
 };
 
 }  // namespace kvtier

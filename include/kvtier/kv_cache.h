@@ -28,18 +28,21 @@ class CacheRoot;
 }
 
 // When a full page is backed up. Those of its ancestors that the host lacks go with it. If the host
-// pool is no larger than the device pool, only kWriteBack sends any that were backed up before.
+// pool is no larger than the device pool, kWriteThrough and kSelective send none a second time.
 enum class BackupPolicy {
   kWriteThrough,  // when it is committed
   kWriteBack,     // when the device evicts it
   kSelective,     // when a second request uses it on the device
+  // Shortly before the device needs its room. The tiers keep each page once, as one cache of their
+  // sum, so ancestors go along only for a store.
+  kExclusive,
 };
 
 struct KvCacheOptions {
   // With a store, its `model` must not be empty.
   ModelIdentity identity{};
   BackupPolicy backup = BackupPolicy::kWriteThrough;
-  // For both tiers, each of which evicts on its own.
+  // For both tiers, each of which evicts on its own unless `backup` is kExclusive.
   EvictionPolicy eviction = EvictionPolicy::kLearned;
   // Its observer must not call the cache or own one of its handles.
   TransferEngineOptions transfer{};

@@ -93,7 +93,8 @@ nb::object Stats(const PyCache& self) {
                                {"backup_latency", LatencyRecord(stats.backup_latency)},
                                {"load_latency", LatencyRecord(stats.load_latency)},
                                {"transfers", ToRecord(stats.transfers)},
-                               {"groups", groups}});
+                               {"groups", groups},
+                               {"backup_waits", stats.backup_waits}});
 }
 
 template <auto kCall>
@@ -380,7 +381,7 @@ void Construct(PyCache* self, First first, Second second, nb::handle identity,
   KvCacheOptions options;
   options.identity = ReadIdentity(identity);
   options.backup = static_cast<BackupPolicy>(
-      Choose("backup", backup, {"write_through", "write_back", "selective"}));
+      Choose("backup", backup, {"write_through", "write_back", "selective", "exclusive"}));
   options.eviction = ReadEviction(eviction);
   options.transfer = ReadTransferOptions(staging_bytes, path, max_kernel_blocks);
   options.max_events = max_events;

@@ -241,6 +241,8 @@ class CacheStats:
     transfers: TransferStats
     groups: list[GroupStats] = field(default_factory=list)
     """The counts of pages above are sums over these."""
+    backup_waits: int = 0
+    """How often a step took device pages whose backup had not ended at `prepare`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,6 @@
 #include <cassert>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "core/log.h"
 #include "core/status.h"
 
@@ -78,31 +77,6 @@ void BackupBatch::StartOrDrop() {
   group_.CountDroppedBackups(std::ssize(sources_));
   Log(LogLevel::kWarning,
       absl::StrCat("dropped a backup of ", sources_.size(), " pages: ", status.message()));
-}
-
-void WriteBack(GroupTiers& group, absl::Span<const EntryId> victims) {
-  const PageTier& device = group.device();
-  PageTier& host = group.host();
-  BackupBatch backup(group);
-  absl::flat_hash_set<EntryId> unplaced;
-  for (const EntryId victim : victims) {
-    if (!unplaced.contains(victim)) {
-      const EntryId copy = host.table().Find(device[victim].key());
-      if (copy != kNoEntry && host[copy].state() != EntryTable::State::kAbandoned) continue;
-      std::vector<EntryId> path;
-      for (EntryId id = victim; id != kNoEntry; id = device[id].parent()) path.push_back(id);
-      std::ranges::reverse(path);
-      const std::vector<PageKey> keys = device.KeysOf(path);
-      const int64_t present = host.CountRun(keys);
-      const Claim& claim =
-          backup.Add(KeyRun::Of(keys, present, std::ssize(keys), group.generation()),
-                     absl::MakeSpan(path).subspan(present), BackupBatch::Displace::kCopy);
-      host.Use(claim.entries());
-      unplaced.insert(path.begin() + claim.end(), path.end());
-    }
-    if (unplaced.contains(victim)) group.CountDroppedBackups(1);
-  }
-  backup.StartOrDrop();
 }
 
 }  // namespace kvtier::internal

@@ -58,7 +58,4 @@ class BackupBatch {
   std::vector<Chain> held_;
 };
 
-// Backs up the device entries that have just been evicted, with the ancestors that the host lacks.
-void WriteBack(GroupTiers& group, absl::Span<const EntryId> victims);
-
 }  // namespace kvtier::internal

@@ -82,7 +82,7 @@ absl::StatusOr<std::shared_ptr<CacheState>> CacheState::Create(const ModelGeomet
                                                                const KvCacheOptions& options) {
   KVTIER_RETURN_IF_ERROR(CheckRange("max_events", options.max_events, 0, kMaxEvents));
   KVTIER_RETURN_IF_ERROR(CheckRange("backup", static_cast<int>(options.backup), 0,
-                                    static_cast<int>(BackupPolicy::kSelective)));
+                                    static_cast<int>(BackupPolicy::kExclusive)));
   if (options.storage.store && options.identity.model.empty()) {
     return InvalidArgument(
         "identity.model is empty; a cache with a store needs it, or models of one shape would get "
@@ -124,8 +124,8 @@ absl::StatusOr<std::shared_ptr<CacheState>> CacheState::Create(const ModelGeomet
 CacheState::~CacheState() {
   const MutexLock lock(mutex_);
   for (const auto& group : groups_) {
-    group->device().WatchRemovals(nullptr);
-    group->host().WatchRemovals(nullptr);
+    group->device().DropWatchers();
+    group->host().DropWatchers();
     group->host_tier().Close();
   }
 }

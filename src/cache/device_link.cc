@@ -41,7 +41,13 @@ absl::StatusOr<FencePtr> DeviceLink::Backup(const TransferEngine& engine, Pages 
   KVTIER_RETURN_IF_ERROR(WaitInStream(backup_gate_, after));
   KVTIER_ASSIGN_OR_RETURN(const Transfer backup, engine.Backup(from, to, backup_gate_));
   monitor_->Watch(backup, Direction::kBackup, queued);
-  return EndOf(backup);
+  while (!backups_.empty() && backups_.front()->Reached().value_or(true)) backups_.pop_front();
+  return backups_.emplace_back(EndOf(backup));
+}
+
+bool DeviceLink::IsBackingUp(const FencePtr& end) const {
+  mutex_.AssertHeld();
+  return std::ranges::find(backups_, end) != backups_.end() && !end->Reached().value_or(true);
 }
 
 absl::StatusOr<FencePtr> DeviceLink::Load(const TransferEngine& engine, Pages from, Pages to,

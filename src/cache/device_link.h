@@ -15,8 +15,8 @@
 namespace kvtier::internal {
 
 // A cache's way to its device, which all its layer groups share. It turns fences into waits of
-// streams, and queued work into fences. Backup, Load and FindLoad need the cache's lock; the rest
-// is thread-safe.
+// streams, and queued work into fences. The calls that start or find transfers need the cache's
+// lock; the rest is thread-safe.
 class DeviceLink {
  public:
   using Pages = absl::Span<const PageId>;
@@ -41,6 +41,8 @@ class DeviceLink {
   // The load with that end, whose readers can wait layer by layer. It may be null if that load has
   // ended, and is valid until the next call.
   const Transfer* FindLoad(const FencePtr& end) const;
+  // Whether it is the end of a backup that is still queued or running.
+  bool IsBackingUp(const FencePtr& end) const;
 
   // The point behind what `stream` holds, for callers that cannot report an error. If none can be
   // recorded, this waits for the stream instead and returns null.
@@ -57,6 +59,7 @@ class DeviceLink {
   const std::shared_ptr<TransferMonitor> monitor_ = std::make_shared<TransferMonitor>();
   // Oldest first, each with its end.
   std::deque<std::pair<FencePtr, Transfer>> loads_ ABSL_GUARDED_BY(mutex_);
+  std::deque<FencePtr> backups_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvtier::internal

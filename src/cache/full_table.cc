@@ -4,6 +4,7 @@
 #include <cassert>
 
 #include "absl/container/inlined_vector.h"
+#include "cache/demotion.h"
 
 namespace kvtier::internal {
 
@@ -46,6 +47,8 @@ void FullTable::Settle() {
   assert(resident() || host_.first() <= device_.end());
   assert(resident() ? parked_.size() == 0 : host_.end() + parked_.size() == request_.used_pages());
   assert(first_duplicate_.has_value() == watch_.entry().has_value());
+  // The host's copies of what the device has are to be its first victims.
+  if (resident() && group_.joint() != nullptr) host_.Cut(0);
   resident() ? offer_.Renew() : offer_.Withdraw();
 }
 
@@ -62,6 +65,7 @@ int64_t FullTable::Match(int64_t max_pages) {
   const auto wanted = request_.keys().first(max_pages);
   AttachDevice(wanted);
   host_ = Chain::Find(group_.host(), request_.generation(), wanted, device_.end());
+  DemoteAhead(group_, request_.PagesFor(request_.known_tokens()) - device_.end());
   return std::max(device_.end(), host_.end());
 }
 
@@ -89,8 +93,11 @@ std::unique_ptr<PageTable> FullTable::Fork(const Request& request) {
 void FullTable::End(bool is_last_fork) {
   PublishAlone(/*is_last_chance=*/true);
   if (stale()) return;
-  if (is_last_fork) {
-    group_.device().Use(device_.entries());
+  JointEvictor* const joint = group_.joint();
+  if (is_last_fork) group_.device().Use(device_.entries());
+  if (is_last_fork && joint != nullptr) {
+    joint->Use(request_.keys().subspan(0, request_.full_pages()));
+  } else if (is_last_fork) {
     const auto keys = request_.keys().subspan(0, resident() ? device_.end() : 0);
     host_.Attach(keys);
     if (resident() && (host_.first() > 0 || host_.end() < std::ssize(keys))) {
@@ -99,8 +106,8 @@ void FullTable::End(bool is_last_fork) {
       group_.host().Use(host_.entries());
     }
   }
-  group_.host_tier().writer().Refresh(
-      request_.keys().subspan(0, std::max(host_.end(), offered_pages_)));
+  const int64_t stored = std::max(host_.end(), joint != nullptr ? reused_pages_ : offered_pages_);
+  group_.host_tier().writer().Refresh(request_.keys().subspan(0, stored));
 }
 
 void FullTable::MakeEntries(int64_t end) {

@@ -23,6 +23,7 @@ namespace kvtier::internal {
 //   and past its end in `parked_`.
 // - After a roll-back a chain may end in a page of which the request uses only a part.
 // - Once it has begun, `host_` is spare while it is resident: anybody who needs room may empty it.
+//   Under the exclusive policy it is empty then.
 class FullTable final : public PageTable {
  public:
   // Holds nothing.

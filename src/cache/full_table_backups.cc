@@ -33,6 +33,7 @@ int64_t FullTable::PagesDueForBackup() const {
     case BackupPolicy::kSelective:
       return reused_pages_;
     case BackupPolicy::kWriteBack:
+    case BackupPolicy::kExclusive:
       break;
   }
   return 0;
@@ -47,12 +48,8 @@ void FullTable::OfferToHost(int64_t end, BackupBatch& backup, bool is_last_chanc
   offer_.Renew();
   int64_t from = std::min(host_.end(), end);
   if (group_.backs_up_once()) {
-    const auto has_gone_before = [&](int64_t page) {
-      return group_.device()[device_[page]].has(EntryTable::Flag::kBackedUp) &&
-             !group_.host_tier().writer().IsMissed(keys[page]);
-    };
     if (!is_last_chance) from = std::max(from, offered_pages_);
-    while (from < end && has_gone_before(from)) ++from;
+    while (from < end && group_.HasGoneBefore(device_[from])) ++from;
   }
   if (from < end) {
     // Requests that outgrow the host must not take turns at backing up all their pages again.

@@ -64,6 +64,9 @@ void FullTable::TakeLoad(StepPages& step) {
   AttachDevice(keys);
   const auto missing = keys.subspan(device_.end());
   device_.Insert(missing, step.TakeLoaded(std::ssize(missing)), step.load_end());
+  if (group_.joint() != nullptr) {
+    group_.device().MarkBackedUp(device_.entries().last(missing.size()));
+  }
   for (const EntryId id : device_.From(std::ssize(pages_))) {
     pages_.push_back(group_.device()[id].page());
   }

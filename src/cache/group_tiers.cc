@@ -86,18 +86,39 @@ absl::StatusOr<std::unique_ptr<GroupTiers>> GroupTiers::Create(Mutex& mutex, Dev
   const int page_size = device_pool.geometry().page_size();
   KVTIER_ASSIGN_OR_RETURN(EntryTable device_table,
                           EntryTable::Create(device_pool.pages(), page_size, options.eviction));
-  KVTIER_ASSIGN_OR_RETURN(EntryTable host_table,
-                          EntryTable::Create(host_pool.pages(), page_size, options.eviction));
+  std::unique_ptr<JointEvictor> evictor;
+  if (options.backup == BackupPolicy::kExclusive) {
+    KVTIER_ASSIGN_OR_RETURN(evictor, JointEvictor::Create(device_pool.pages(), host_pool.pages(),
+                                                          page_size, options.eviction));
+  }
+  JointEvictor* const joint = evictor.get();
+  KVTIER_ASSIGN_OR_RETURN(
+      EntryTable host_table,
+      EntryTable::Create(host_pool.pages(), page_size, options.eviction, std::move(evictor)));
   PageMemory memory;
   if (options.storage.store) {
     KVTIER_ASSIGN_OR_RETURN(memory, WholePagesOf(host_pool));
   }
-  KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<HostTier> host_tier,
-                          HostTier::Create(mutex, std::move(host_table), AllocatorOf(host_pool),
-                                           &feed, memory, options.storage, KeysOf(spec), index));
-  return std::unique_ptr<GroupTiers>(new GroupTiers(mutex, link, feed, index, spec,
-                                                    std::move(engine), std::move(device_table),
-                                                    std::move(host_tier), options));
+  KVTIER_ASSIGN_OR_RETURN(
+      std::unique_ptr<HostTier> host_tier,
+      HostTier::Create(mutex, std::move(host_table), AllocatorOf(host_pool), &feed, memory,
+                       options.storage, joint ? KeyOrigin::kAlone : KeysOf(spec), index));
+  std::unique_ptr<GroupTiers> group(new GroupTiers(mutex, link, feed, index, spec,
+                                                   std::move(engine), std::move(device_table),
+                                                   std::move(host_tier), options));
+  if (joint != nullptr) group->JoinTiers(*joint);
+  return group;
+}
+
+void GroupTiers::JoinTiers(JointEvictor& joint) {
+  const MutexLock lock(mutex_);
+  joint_ = &joint;
+  joint.Serve(host().table());
+  device_.WatchInsertions([&joint, &table = device_.table()](absl::Span<const EntryId> added) {
+    joint.OnDeviceInsertion(table, added);
+  });
+  device_.WatchRemovals(
+      [&joint](absl::Span<const EntryId> removed) { joint.OnDeviceRemoval(removed); });
 }
 
 int64_t GroupTiers::LongestHit(int64_t limit, absl::FunctionRef<bool(int64_t page)> has) const {
@@ -143,6 +164,11 @@ void GroupTiers::CountDroppedBackups(int64_t pages) {
   dropped_backups_ += pages;
 }
 
+void GroupTiers::CountBackupWait() {
+  mutex_.AssertHeld();
+  ++backup_waits_;
+}
+
 void GroupTiers::Report(CacheStats& stats) {
   mutex_.AssertHeld();
   stats.groups.push_back({device_.stats(), host().stats(), dropped_backups_});
@@ -150,6 +176,7 @@ void GroupTiers::Report(CacheStats& stats) {
   AddTo(stats.host, stats.groups.back().host);
   AddTo(stats.storage, host_tier_->storage_stats());
   stats.dropped_backups += dropped_backups_;
+  stats.backup_waits += backup_waits_;
 }
 
 }  // namespace kvtier::internal

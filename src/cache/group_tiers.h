@@ -11,6 +11,7 @@
 #include "cache/entry_watch.h"
 #include "cache/shared_pages.h"
 #include "core/mutex.h"
+#include "index/joint_evictor.h"
 #include "kvtier/kv_cache.h"
 #include "tier/event_feed.h"
 #include "tier/host_tier.h"
@@ -20,7 +21,8 @@ namespace kvtier::internal {
 
 // A layer group's pools, and a tier for each. Its tiers are always of the same generation. In a
 // full group every device entry's parent is on the device. In the others, the *tail* groups, a hit
-// needs only its last pages, and entries stand alone.
+// needs only its last pages, and entries stand alone. Under the exclusive policy so do all the
+// host's.
 //
 // Create and the destructor are called without the cache's lock, and the const calls need none.
 class GroupTiers {
@@ -58,6 +60,11 @@ class GroupTiers {
     mutex_.AssertHeld();
     return device_;
   }
+  // The host's evictor under the exclusive policy, and otherwise null.
+  JointEvictor* joint() {
+    mutex_.AssertHeld();
+    return joint_;
+  }
   SharedPages& shared_pages() {
     mutex_.AssertHeld();
     return shared_pages_;
@@ -74,6 +81,11 @@ class GroupTiers {
   bool InMemory(const PageKey& key) {
     return device().FindPublished(key) != kNoEntry || host().FindPublished(key) != kNoEntry;
   }
+  // The device's entry is marked as backed up, and no store has missed it since.
+  bool HasGoneBefore(EntryId id) {
+    return device()[id].has(EntryTable::Flag::kBackedUp) &&
+           !host_tier_->writer().IsMissed(device()[id].key());
+  }
   // ResourceExhausted unless the host can give so many pages.
   absl::Status CheckRoomToSuspend(int64_t pages);
   int64_t generation() { return device().table().generation(); }
@@ -84,6 +96,7 @@ class GroupTiers {
   // Running requests give up the host's copies of their pages first.
   void ClearHost();
   void CountDroppedBackups(int64_t pages);
+  void CountBackupWait();
   // Adds what it knows to `stats`.
   void Report(CacheStats& stats);
 
@@ -91,6 +104,8 @@ class GroupTiers {
   GroupTiers(Mutex& mutex, DeviceLink& link, EventFeed& feed, int index, const LayerGroup& spec,
              TransferEngine engine, EntryTable device_table, std::unique_ptr<HostTier> host_tier,
              const KvCacheOptions& options);
+
+  void JoinTiers(JointEvictor& joint);
 
   Mutex& mutex_;
   DeviceLink& link_;
@@ -105,6 +120,8 @@ class GroupTiers {
   EntryWatch::List watches_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<PageKey> interim_snapshots_ ABSL_GUARDED_BY(mutex_);
   int64_t dropped_backups_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t backup_waits_ ABSL_GUARDED_BY(mutex_) = 0;
+  JointEvictor* joint_ ABSL_GUARDED_BY(mutex_) = nullptr;
   // Last, so that its threads end before the rest is destroyed.
   const std::unique_ptr<HostTier> host_tier_;
 };

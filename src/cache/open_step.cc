@@ -4,6 +4,7 @@
 #include <cassert>
 
 #include "cache/backup_batch.h"
+#include "cache/demotion.h"
 #include "cache/full_table.h"
 #include "cache/step_pages.h"
 #include "core/status.h"
@@ -103,6 +104,7 @@ absl::Status OpenStep::Open() {
     sizes_.total_pages += width;
   }
   assert(std::ranges::all_of(pages, &StepPages::all_taken));
+  for (const auto& group : cache_->groups()) DemoteAhead(*group);
   return absl::OkStatus();
 }
 

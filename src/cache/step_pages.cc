@@ -2,7 +2,7 @@
 
 #include <cassert>
 
-#include "cache/backup_batch.h"
+#include "cache/demotion.h"
 #include "core/status.h"
 
 namespace kvtier::internal {
@@ -53,9 +53,7 @@ absl::Status StepPages::Acquire(std::vector<Transfer>& loads) {
   PageTier& device = group_.device();
   const int64_t copies = std::ssize(copy_sources_);
   if (asked() > 0) {
-    device.MakeRoom(asked(), [&](absl::Span<const EntryId> victims) {
-      if (group_.backup_policy() == BackupPolicy::kWriteBack) WriteBack(group_, victims);
-    });
+    device.MakeRoom(asked(), [&](absl::Span<const EntryId> victims) { Demote(group_, victims); });
   }
   KVTIER_ASSIGN_OR_RETURN(acquired_loaded_, device.Take(std::ssize(load_sources_)));
   KVTIER_ASSIGN_OR_RETURN(acquired_fresh_, device.Take(copies + fresh_count_));
@@ -65,13 +63,23 @@ absl::Status StepPages::Acquire(std::vector<Transfer>& loads) {
 }
 
 void StepPages::Keep() {
+  if (waits_for_backup_) group_.CountBackupWait();
   loaded_left_ = loaded_ = acquired_loaded_.Release();
   fresh_left_ = fresh_ = acquired_fresh_.Release();
   copies_left_ = Take(fresh_left_, std::ssize(copy_sources_));
 }
 
+void StepPages::CollectUses(Pages pages, FenceSet& waits) {
+  FenceSet uses;
+  group_.device().CollectUses(pages, uses);
+  for (const FencePtr& use : uses) {
+    waits_for_backup_ = waits_for_backup_ || group_.link().IsBackingUp(use);
+    waits.Add(use);
+  }
+}
+
 absl::Status StepPages::QueueWaits(Pages fresh, std::vector<Transfer>& loads) {
-  if (!fresh.empty()) group_.device().CollectUses(fresh, waits_);
+  if (!fresh.empty()) CollectUses(fresh, waits_);
   for (const FencePtr& write : found_writes_) {
     // A copy reads all layers at once.
     const Transfer* load = copies_found_page_ ? nullptr : group_.link().FindLoad(write);
@@ -93,7 +101,7 @@ absl::Status StepPages::QueueCopies(Pages copies) {
 
 absl::Status StepPages::QueueLoad(Pages loaded, std::vector<Transfer>& loads) {
   DeviceLink& link = group_.link();
-  group_.device().CollectUses(loaded, load_waits_);
+  CollectUses(loaded, load_waits_);
   KVTIER_ASSIGN_OR_RETURN(load_end_,
                           link.Load(group_.engine(), load_sources_, loaded, load_waits_));
   group_.host().NoteUse(load_sources_, load_end_);

@@ -59,6 +59,8 @@ class StepPages {
  private:
   static Pages Take(Pages& left, int64_t count);
 
+  // Adds the last uses of pages that it has taken.
+  void CollectUses(Pages pages, FenceSet& waits);
   absl::Status QueueWaits(Pages fresh, std::vector<Transfer>& loads);
   absl::Status QueueCopies(Pages copies);
   absl::Status QueueLoad(Pages loaded, std::vector<Transfer>& loads);
@@ -77,6 +79,7 @@ class StepPages {
   FenceSet load_waits_;
   FenceSet found_writes_;
   FenceSet waits_;
+  bool waits_for_backup_ = false;
 
   // Until Keep.
   OwnedPages acquired_loaded_;

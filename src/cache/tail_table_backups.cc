@@ -65,7 +65,7 @@ void TailTable::EndInterimSnapshot(bool discard) {
 
 void TailTable::Offer(ResumePoint point, BackupBatch& backup) {
   const BackupPolicy policy = group_.backup_policy();
-  if (policy == BackupPolicy::kWriteBack) return;
+  if (policy == BackupPolicy::kWriteBack || policy == BackupPolicy::kExclusive) return;
   if (policy == BackupPolicy::kSelective && !point.is_shared) return;
   const int64_t first = group_.FirstPageOfHit(point.pages);
   const KeyRun run = KeyRun::Of(request_.keys(), first, point.pages, request_.generation());
@@ -74,10 +74,7 @@ void TailTable::Offer(ResumePoint point, BackupBatch& backup) {
   if (sources.empty() || sources.end() < point.pages) return;
   // Whatever the host has, so that the order of the device's candidates does not depend on it.
   const auto entries = backup.Keep(std::move(sources));
-  const auto has_gone_before = [&](EntryId id) {
-    return group_.device()[id].has(EntryTable::Flag::kBackedUp) &&
-           !group_.host_tier().writer().IsMissed(group_.device()[id].key());
-  };
+  const auto has_gone_before = [&](EntryId id) { return group_.HasGoneBefore(id); };
   if (group_.backs_up_once() && std::ranges::all_of(entries, has_gone_before)) return;
 
   // A part of a window would only push out whole ones.
@@ -98,7 +95,9 @@ void TailTable::End(bool is_last_fork) {
   if (is_last_fork) {
     const int64_t window = group_.spec().hit_pages();
     device.UseWindows(digests, device.table().FindFew(keys, digests), window);
-    host.UseWindows(digests, on_host, window);
+    JointEvictor* const joint = group_.joint();
+    joint != nullptr ? joint->UseWindows(keys, digests, window)
+                     : host.UseWindows(digests, on_host, window);
   }
   group_.host_tier().writer().Refresh(host.KeysOf(on_host.entries));
 }

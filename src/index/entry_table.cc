@@ -64,6 +64,12 @@ void EntryTable::Unmap::operator()(void* memory) const { munmap(memory, bytes); 
 
 absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
                                               EvictionPolicy policy) {
+  return Create(capacity, page_size, policy, nullptr);
+}
+
+absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
+                                              EvictionPolicy policy,
+                                              std::unique_ptr<Evictor> evictor) {
   KVTIER_RETURN_IF_ERROR(CheckRange("pages", capacity, 1, kMaxCapacity));
   KVTIER_RETURN_IF_ERROR(CheckRange("page_size", page_size, 1, KvGeometry::kMaxPageSize));
   KVTIER_RETURN_IF_ERROR(
@@ -85,7 +91,7 @@ absl::StatusOr<EntryTable> EntryTable::Create(int64_t capacity, int page_size,
   table.entries_ = static_cast<Entry*>(memory);
   table.buckets_ = reinterpret_cast<Bucket*>(table.entries_ + capacity);
   try {
-    table.evictor_ = MakeEvictor(policy, capacity);
+    table.evictor_ = evictor ? std::move(evictor) : MakeEvictor(policy, capacity);
   } catch (const std::bad_alloc&) {
     return no_memory();
   }

@@ -76,6 +76,9 @@ class EntryTable {
   };
 
   static absl::StatusOr<EntryTable> Create(int64_t capacity, int page_size, EvictionPolicy policy);
+  // The same with an evictor of the caller's, unless that is null.
+  static absl::StatusOr<EntryTable> Create(int64_t capacity, int page_size, EvictionPolicy policy,
+                                           std::unique_ptr<Evictor> evictor);
 
   const Entry& operator[](EntryId id) const { return entries_[id]; }
   void SetNote(EntryId id, Note note) { entries_[id].note_ = note; }

@@ -29,7 +29,7 @@ int64_t PageTier::AvailableWithout(absl::Span<const EntryId> held) {
 
 TierStats PageTier::stats() const {
   return {.pages = pages(),
-          .free_pages = allocator_.free_pages() + table_.expired(),
+          .free_pages = unused(),
           .evictable_pages = table_.evictable() - table_.expired(),
           .cached_pages = table_.size() - table_.expired(),
           .evictions = table_.evictions()};
@@ -102,6 +102,10 @@ void PageTier::DropEndedWrites() {
 }
 
 void PageTier::MakeRoom(int64_t count, OnEvicted on_evicted) {
+  for (; !vacated_.empty() && allocator_.free_pages() + table_.expired() < count;
+       vacated_.pop_front()) {
+    vacated_pages_ -= vacated_.front().size();
+  }
   // Only the host's pages are moved by DMA in runs.
   const int64_t shortfall =
       table_.Shortfall(count, allocator_.free_pages(), /*keep_runs=*/name_ == Tier::kHost);
@@ -128,6 +132,21 @@ void PageTier::Evict(int64_t count, OnEvicted on_evicted) {
   Remove(victims);
 }
 
+void PageTier::Vacate(int64_t count, OnEvicted on_evicted) {
+  if (table_.expired() > 0) Remove(table_.RemoveExpired(table_.expired()));
+  const std::vector<EntryId> victims = table_.Evict(count);
+  on_evicted(victims);
+  vacated_.emplace_back(allocator_, PagesOf(victims));
+  vacated_pages_ += count;
+  TellOfRemoval(victims);
+}
+
+void PageTier::Clear() {
+  vacated_.clear();
+  vacated_pages_ = 0;
+  Remove(table_.Clear());
+}
+
 void PageTier::UseWindows(absl::Span<const uint64_t> digests, const EntryTable::Found& found,
                           int64_t window) {
   for (const EntryId id : found.entries) Hold(id);
@@ -144,7 +163,11 @@ void PageTier::Discard(const PageKey& key) {
 
 void PageTier::Remove(absl::Span<const EntryId> removed) {
   Free(PagesOf(removed));
-  if (on_removed_) on_removed_(removed);
+  TellOfRemoval(removed);
+}
+
+void PageTier::TellOfRemoval(absl::Span<const EntryId> removed) {
+  for (const Watcher& watcher : on_removed_) watcher(removed);
   if (feed_ == nullptr) return;
   for (const EntryId id : removed) ReportRemoval(id);
 }
@@ -196,10 +219,14 @@ void PageTier::Insert(EntryId parent, absl::Span<const PageKey> keys,
                       absl::Span<const PageId> pages, const FencePtr& write, int64_t generation,
                       std::vector<EntryId>& added) {
   const WriteId id = IdOf(write);
-  if (!has_lone_entries()) return table_.Insert(parent, keys, pages, id, generation, added);
-  for (size_t i = 0; i < keys.size(); ++i) {
-    table_.Insert(kNoEntry, keys.subspan(i, 1), pages.subspan(i, 1), id, generation, added);
+  if (has_lone_entries()) {
+    for (size_t i = 0; i < keys.size(); ++i) {
+      table_.Insert(kNoEntry, keys.subspan(i, 1), pages.subspan(i, 1), id, generation, added);
+    }
+  } else {
+    table_.Insert(parent, keys, pages, id, generation, added);
   }
+  for (const Watcher& watcher : on_inserted_) watcher(absl::MakeSpan(added).last(keys.size()));
 }
 
 void PageTier::Announce(absl::Span<const EntryId> entries, int64_t position) {

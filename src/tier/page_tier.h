@@ -21,7 +21,7 @@ namespace kvtier::internal {
 enum class KeyOrigin {
   kHasher,  // each stands for all before it, so a key always follows the same key
   kCaller,  // any, in any order
-  kAlone,   // a hasher's, of windows or snapshots: no entry has a parent
+  kAlone,   // a hasher's, of which any may leave first: no entry has a parent
 };
 
 // One tier: its entries, its free pages, and the fences of their writes and last uses. It knows no
@@ -38,6 +38,7 @@ class PageTier {
   using Entry = EntryTable::Entry;
   // Sees entries that have been evicted, each before its parent, while they still have their pages.
   using OnEvicted = absl::FunctionRef<void(absl::Span<const EntryId>)>;
+  using Watcher = std::function<void(absl::Span<const EntryId>)>;
 
   // `allocator` may have other users. It outlives the tier, and so does `feed`, which may be null.
   PageTier(Tier name, EntryTable table, PageAllocator& allocator, EventFeed* feed,
@@ -53,7 +54,11 @@ class PageTier {
   bool has_lone_entries() const { return keys_ == KeyOrigin::kAlone; }
   int64_t pages() const { return allocator_.pages(); }
   // The pages that are free or evictable.
-  int64_t available() const { return allocator_.free_pages() + table_.evictable(); }
+  int64_t available() const {
+    return allocator_.free_pages() + vacated_pages_ + table_.evictable();
+  }
+  // Those of them that can be had without losing a cached page.
+  int64_t unused() const { return allocator_.free_pages() + vacated_pages_ + table_.expired(); }
   // The same if one hold on each of `held` ended.
   int64_t AvailableWithout(absl::Span<const EntryId> held);
   TierStats stats() const;
@@ -66,9 +71,13 @@ class PageTier {
   std::vector<PageKey> PublishedKeysOf(absl::Span<const EntryId> entries) const;
   std::vector<PageId> PagesOf(absl::Span<const EntryId> entries) const;
 
-  // `watcher` sees each entry that leaves from now on, before its parent. It changes no entry.
-  void WatchRemovals(std::function<void(absl::Span<const EntryId>)> watcher) {
-    on_removed_ = std::move(watcher);
+  // A watcher sees each entry that comes from now on, after its parent, or that leaves, before its
+  // parent. It changes no entry.
+  void WatchInsertions(Watcher watcher) { on_inserted_.push_back(std::move(watcher)); }
+  void WatchRemovals(Watcher watcher) { on_removed_.push_back(std::move(watcher)); }
+  void DropWatchers() {
+    on_inserted_.clear();
+    on_removed_.clear();
   }
 
   // Add what may not have ended of the entries' writes, or of the pages' last uses.
@@ -85,10 +94,13 @@ class PageTier {
   void Free(absl::Span<const PageId> pages, const FencePtr& last_use = nullptr);
   // Evicts `count <= table().evictable()` entries. None has expired.
   void Evict(int64_t count, OnEvicted on_evicted);
+  // Evicts `count <= available() - unused()` entries ahead of need. Their pages count as free, but
+  // MakeRoom hands them out only after the others, so that their last uses have time to end.
+  void Vacate(int64_t count, OnEvicted on_evicted);
   // Removes the key's entry, if there is one that is not held. Its entries stand alone.
   void Discard(const PageKey& key);
   // Removes every evictable entry.
-  void Clear() { Remove(table_.Clear()); }
+  void Clear();
   // From now on, an entry that is there now is found only while it stays held.
   void BeginGeneration();
   // Tells the feed that the expired entries are gone, though they keep their pages for now. It
@@ -147,6 +159,7 @@ class PageTier {
   void RemoveUseless(EntryId id, EntryId end);
   // Frees the pages of entries that have left the table.
   void Remove(absl::Span<const EntryId> removed);
+  void TellOfRemoval(absl::Span<const EntryId> removed);
   void ReportRemoval(EntryId id);
   void Report(CacheEvent::Kind kind, const Entry& entry);
 
@@ -156,7 +169,11 @@ class PageTier {
   EventFeed* const feed_;
   const KeyOrigin keys_;
   const int group_;
-  std::function<void(absl::Span<const EntryId>)> on_removed_;
+  std::vector<Watcher> on_inserted_;
+  std::vector<Watcher> on_removed_;
+  // Oldest first.
+  std::deque<OwnedPages> vacated_;
+  int64_t vacated_pages_ = 0;
   // Writes before `first_write_` have ended.
   std::deque<FencePtr> writes_;
   WriteId first_write_ = 1;

@@ -40,6 +40,8 @@ class CacheGroups : public CacheStorage {
     }
   }
 
+  void PlayRanksWhoseHostsDiffer(BackupPolicy policy);
+
   static int64_t Held(const KvCache& cache, int group) {
     return cache.pools()[group].device.pages() - cache.available_pages(group);
   }
@@ -176,10 +178,11 @@ TEST_P(CacheGroups, RanksAgreeOnTheLongestHitThatAllCanServe) {
   EXPECT_EQ(ranks[1].cached_tokens(), 256);
 }
 
-TEST_P(CacheGroups, RanksWhoseHostsAndStoresDifferGetTheSameStepsAndPages) {
+void CacheGroups::PlayRanksWhoseHostsDiffer(BackupPolicy policy) {
   CacheSpec spec = {
       .device_pages = 160,
       .host_pages = 600,
+      .backup = policy,
       .eviction = EvictionPolicy::kLearned,
       .groups = {kFullGroup, {GroupKind::kWindow, 9}, {GroupKind::kRecurrent, 0, 70}}};
   std::vector<KvCache> ranks;
@@ -223,6 +226,11 @@ TEST_P(CacheGroups, RanksWhoseHostsAndStoresDifferGetTheSameStepsAndPages) {
     }
   }
   EXPECT_GT(disagreements, 10);
+}
+
+TEST_P(CacheGroups, RanksWhoseHostsAndStoresDifferGetTheSameStepsAndPages) {
+  PlayRanksWhoseHostsDiffer(BackupPolicy::kWriteThrough);
+  PlayRanksWhoseHostsDiffer(BackupPolicy::kExclusive);
 }
 
 TEST_P(CacheGroups, ASequenceThatEndsWhileSuspendedLeavesItsReplyCached) {
@@ -426,8 +434,8 @@ TEST_P(CacheGroups, NewWeightsEndEveryGroupsHits) {
 
 TEST_P(CacheGroups, EveryBackupPolicyBringsWindowsAndSnapshotsToTheStoreByFlush) {
   int topic = 0;
-  for (const BackupPolicy policy :
-       {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack, BackupPolicy::kSelective}) {
+  for (const BackupPolicy policy : {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack,
+                                    BackupPolicy::kSelective, BackupPolicy::kExclusive}) {
     CacheSpec spec = Spec({kState, kFullGroup, kChunks48});
     spec.backup = policy;
     StandIn first = NewEngine(spec);

@@ -53,6 +53,12 @@ class CacheModel : public OnEachDevice {
     return spec;
   }
 
+  static CacheSpec ExclusiveFor(int seed, int users) {
+    CacheSpec spec = seed % 3 == 0 ? SpecFor(seed, users) : GroupsFor(seed, users);
+    spec.backup = BackupPolicy::kExclusive;
+    return spec;
+  }
+
   using MakeSpec = CacheSpec (*)(int seed, int users);
   void PlayWithThreadsAndFailures(MakeSpec make_spec, int seeds);
   void PlayAtTwoSpeeds(MakeSpec make_spec, int seeds);
@@ -130,6 +136,14 @@ TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithThreadsAndFailures) {
 
 TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWithGroupsOfAllKinds) {
   PlayWithThreadsAndFailures(GroupsFor, is_seeded() ? 14 : 7);
+}
+
+TEST_P(CacheModel, EveryHitIsRightAndAllPagesComeBackWhenEachPageIsKeptOnce) {
+  PlayWithThreadsAndFailures(ExclusiveFor, 18);
+}
+
+TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhenEachPageIsKeptOnce) {
+  PlayAtTwoSpeeds(ExclusiveFor, 2);
 }
 
 TEST_P(CacheModel, TheSameCallsGetTheSameAnswersWhateverTheTiming) { PlayAtTwoSpeeds(SpecFor, 6); }

@@ -12,7 +12,8 @@
 namespace kvtier::test {
 
 inline constexpr BackupPolicy kBackupPolicies[] = {
-    BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack, BackupPolicy::kSelective};
+    BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack, BackupPolicy::kSelective,
+    BackupPolicy::kExclusive};
 
 // A hook for FaultyDevice. It fails one in a few of the device calls that a User can recover from.
 absl::Status SometimesFail(const CallInfo& call);

@@ -84,8 +84,8 @@ TEST_P(Sequences, ForksShareFullPagesAndCopyThePartialOneOnWrite) {
 }
 
 TEST_P(Sequences, SuspendingFreesTheDeviceAndKeepsThePartialPage) {
-  for (const BackupPolicy backup :
-       {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack, BackupPolicy::kSelective}) {
+  for (const BackupPolicy backup : {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack,
+                                    BackupPolicy::kSelective, BackupPolicy::kExclusive}) {
     StandIn engine(MakeCache(device(), {.host_pages = 10, .backup = backup}));
     Request request = engine.Start(Text(1, 27), stream());
     ASSERT_OK(request.sequence.Suspend());

@@ -144,11 +144,13 @@ def test_prometheus_reads_the_statistics_of_live_caches(device):
     assert read("requests_total") is None
 
 
-def test_a_flush_saves_what_only_the_device_has(device, tmp_path):
+@pytest.mark.parametrize("backup", ["write_back", "exclusive"])
+def test_a_flush_saves_what_only_the_device_has(device, tmp_path, backup):
     store = kvtier.open_store(f"file://{tmp_path}?size=8MiB")
-    engine = Engine(device, store=store, backup="write_back")
+    engine = Engine(device, store=store, backup=backup)
     engine.serve(PROMPT)
     engine.cache.drain()
+    assert engine.cache.stats().backup_waits == 0
     assert engine.cache.stats().storage.stored_pages == 0
     engine.cache.flush(timeout="1m")
     assert Engine(device, store=store).serve(PROMPT) == hit(storage=12)

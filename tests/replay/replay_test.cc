@@ -89,7 +89,7 @@ TEST_P(Replay, ChecksWideRowsAndRowsOfAnyByteCount) {
 
 TEST_P(Replay, GeneratedChatsHitBothTiersUnderEachPolicy) {
   std::map<std::string, double> backed_up;
-  for (const std::string policy : {"write-through", "write-back", "selective"}) {
+  for (const std::string policy : {"write-through", "write-back", "selective", "exclusive"}) {
     const FlatJson run = ReplayJson(
         On("--model tiny --limit 150 --device-pages 256 --eviction learned --backup " + policy));
     EXPECT_EQ(run["requests"], 150);

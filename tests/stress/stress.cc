@@ -90,7 +90,7 @@ class Stress {
     return {.host_pages = 3 + Below(24),
             .page_size = Below(4) == 0 ? 1 : 3,
             .row_words = Below(4) == 0 ? kWideRowWords : 1,
-            .backup = kBackupPolicies[Below(3)],
+            .backup = kBackupPolicies[Below(std::size(kBackupPolicies))],
             .eviction = Below(2) == 0 ? EvictionPolicy::kLearned : EvictionPolicy::kLru,
             .storage = {.max_queued_pages = Below(2) == 0 ? 0 : 1 + Below(16),
                         .max_prefetch_pages = Below(4),

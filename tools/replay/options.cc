@@ -122,13 +122,13 @@ void DeclareFlags(Flags& flags, Options& options) {
             absl::StrCat("lru or learned (default: ", NameOf(KvCacheOptions().eviction),
                          "; a sweep runs both)"));
   const auto backup = [](const std::string& text) {
-    return ParsePolicy(
-        text, {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack, BackupPolicy::kSelective});
+    return ParsePolicy(text, {BackupPolicy::kWriteThrough, BackupPolicy::kWriteBack,
+                              BackupPolicy::kSelective, BackupPolicy::kExclusive});
   };
-  const Flag backup_flag = flags.Add(
-      "--backup", "NAME", options.backup, backup,
-      absl::StrCat("write-through, write-back or selective (default: ", NameOf(options.backup),
-                   ")"));
+  const Flag backup_flag =
+      flags.Add("--backup", "NAME", options.backup, backup,
+                absl::StrCat("write-through, write-back, selective or exclusive (default: ",
+                             NameOf(options.backup), ")"));
   const Flag store =
       flags.AddList("--store", "URL", options.stores,
                     "A storage tier: file:///DIR?size=20GiB or redis://HOST:PORT. Repeat it to "
@@ -196,6 +196,7 @@ const char* NameOf(SessionForm form) { return form == SessionForm::kTurns ? "tur
 
 const char* NameOf(BackupPolicy policy) {
   if (policy == BackupPolicy::kWriteThrough) return "write-through";
+  if (policy == BackupPolicy::kExclusive) return "exclusive";
   return policy == BackupPolicy::kWriteBack ? "write-back" : "selective";
 }
 

@@ -122,6 +122,7 @@ std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
       {"device_evictions", cache.device.evictions},
       {"host_evictions", cache.host.evictions},
       {"dropped_backups", cache.dropped_backups},
+      {"backup_waits", cache.backup_waits},
       {"stored_pages", cache.storage.stored_pages},
       {"dropped_stores", cache.storage.dropped_stores},
       {"failed_stores", cache.storage.failed_stores},

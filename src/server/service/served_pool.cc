@@ -51,7 +51,7 @@ absl::StatusOr<std::shared_ptr<ServedPool>> ServedPool::Create(const Spec& spec)
 ServedPool::~ServedPool() {
   const MutexLock lock(mutex_);
   assert(seats_.empty());
-  if (tier_) pages().WatchRemovals(nullptr);
+  if (tier_) pages().DropWatchers();
 }
 
 void ServedPool::Retract(absl::Span<const EntryId> entries) {
