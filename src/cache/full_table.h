@@ -77,7 +77,10 @@ class FullTable final : public PageTable {
   absl::Span<const PageKey> keys_on_host() const;
   bool IsPrivate(int64_t page) const;
   // Whether its last page is partial, and may be an entry's or a fork's. Reads no page.
-  bool MayShareLastPage() const;
+  bool MayShareLastPage() const {
+    return request_.ends_within_a_page() &&
+           (device_.end() > request_.full_pages() || !group_.shared_pages().empty());
+  }
   // Makes `host_` spare or not, and asserts the invariants.
   void Settle();
 

@@ -6,11 +6,6 @@
 
 namespace kvtier::internal {
 
-bool FullTable::MayShareLastPage() const {
-  return request_.ends_within_a_page() &&
-         (device_.end() > request_.full_pages() || !group_.shared_pages().empty());
-}
-
 absl::Span<const PageKey> FullTable::keys_on_host() const {
   return request_.keys().first(std::min(host_.end(), request_.full_pages()));
 }
@@ -82,6 +77,8 @@ void FullTable::TakeLoad(StepPages& step) {
 void FullTable::CommitStep(int64_t /*tokens*/, const FencePtr& end, BackupBatch& backup) {
   last_use_ = end;
   has_run_ = true;
+  // Most decode steps fill no page.
+  if (std::min(device_.end(), offered_pages_) >= request_.full_pages()) return;
   Publish(backup, /*is_last_chance=*/false);
 }
 

@@ -60,14 +60,16 @@ absl::StatusOr<Prefix> HoldPrefix(const std::shared_ptr<CacheState>& cache,
   return Access::Make<Prefix>(live);
 }
 
-// `list[i]` names it in a message.
-absl::Status CheckOwn(const std::shared_ptr<CacheState>& cache, const Sequence* sequence,
-                      const char* list, size_t i) {
-  if (sequence == nullptr || !Access::Impl(*sequence)) {
-    return InvalidArgument(list, "[", i, "] is an empty sequence");
-  }
-  if (Access::Impl(*sequence)->cache() == cache) return absl::OkStatus();
-  return InvalidArgument(list, "[", i, "] belongs to another cache");
+bool IsOwn(const std::shared_ptr<CacheState>& cache, const Sequence* sequence) {
+  return sequence != nullptr && Access::Impl(*sequence) &&
+         Access::Impl(*sequence)->cache() == cache;
+}
+
+// Why `list[i]` is not.
+absl::Status NotOwn(const Sequence* sequence, const char* list, size_t i) {
+  const bool is_empty = sequence == nullptr || !Access::Impl(*sequence);
+  return InvalidArgument(list, "[", i,
+                         is_empty ? "] is an empty sequence" : "] belongs to another cache");
 }
 
 absl::StatusOr<std::unique_ptr<OpenStep>> NewStep(const std::shared_ptr<CacheState>& cache,
@@ -75,7 +77,7 @@ absl::StatusOr<std::unique_ptr<OpenStep>> NewStep(const std::shared_ptr<CacheSta
   std::vector<OpenStep::Row> rows;
   rows.reserve(batch.size());
   for (size_t i = 0; i < batch.size(); ++i) {
-    KVTIER_RETURN_IF_ERROR(CheckOwn(cache, batch[i].sequence, "batch", i));
+    if (!IsOwn(cache, batch[i].sequence)) return NotOwn(batch[i].sequence, "batch", i);
     rows.push_back({Access::Impl(*batch[i].sequence), batch[i].tokens});
   }
   return std::make_unique<OpenStep>(cache, std::move(rows), stream);
@@ -171,7 +173,7 @@ absl::Status KvCache::Append(absl::Span<const Sequence* const> sequences,
                            " tokens; each sequence takes one");
   }
   for (size_t i = 0; i < sequences.size(); ++i) {
-    KVTIER_RETURN_IF_ERROR(CheckOwn(impl_->state(), sequences[i], "sequences", i));
+    if (!IsOwn(impl_->state(), sequences[i])) return NotOwn(sequences[i], "sequences", i);
   }
   const MutexLock lock(impl_->state()->mutex());
   for (size_t i = 0; i < sequences.size(); ++i) {

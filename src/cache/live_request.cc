@@ -194,33 +194,16 @@ absl::Status LiveRequest::Suspend() {
   return absl::OkStatus();
 }
 
-void LiveRequest::EnterStep(int64_t tokens, absl::Span<StepPages> step) {
-  mutex_.AssertHeld();
-  assert(!in_step_);
-  in_step_ = true;
-  for (size_t i = 0; i < step.size(); ++i) tables_[i]->PlanStep(tokens, step[i]);
+void LiveRequest::Resume() {
+  cache_->mutex().AssertHeld();
+  suspended_ = false;
+  cache_->running().Add(*request_);
 }
 
 void LiveRequest::LeaveStep() {
   mutex_.AssertHeld();
   in_step_ = false;
   for (const auto& table : tables_) table->UndoStep();
-}
-
-void LiveRequest::TakeStep(int64_t tokens, absl::Span<StepPages> step) {
-  mutex_.AssertHeld();
-  if (std::exchange(suspended_, false)) {
-    cache_->mutex().AssertHeld();
-    cache_->running().Add(*request_);
-  }
-  for (size_t i = 0; i < step.size(); ++i) tables_[i]->TakeStep(tokens, step[i]);
-}
-
-void LiveRequest::CommitStep(int64_t tokens, const FencePtr& end, absl::Span<BackupBatch> backups) {
-  mutex_.AssertHeld();
-  in_step_ = false;
-  request_->SetComputed(request_->computed() + tokens);
-  for (size_t i = 0; i < backups.size(); ++i) tables_[i]->CommitStep(tokens, end, backups[i]);
 }
 
 void LiveRequest::AbandonStep(const FencePtr& end) {

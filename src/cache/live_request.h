@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cassert>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -66,13 +67,35 @@ class LiveRequest {
 
   // As a row of a step: it enters and plans. Then it takes its pages and, in the end, commits or
   // abandons the step, or else it leaves as it came. The spans have an item for each group.
-  void EnterStep(int64_t tokens, absl::Span<StepPages> step);
+  void EnterStep(int64_t tokens, absl::Span<StepPages> step) {
+    mutex_.AssertHeld();
+    assert(!in_step_);
+    in_step_ = true;
+    ForEachTable(step, [&](PageTable& table, StepPages& own) { table.PlanStep(tokens, own); });
+  }
   void LeaveStep();
-  void TakeStep(int64_t tokens, absl::Span<StepPages> step);
-  void CommitStep(int64_t tokens, const FencePtr& end, absl::Span<BackupBatch> backups);
+  void TakeStep(int64_t tokens, absl::Span<StepPages> step) {
+    mutex_.AssertHeld();
+    if (suspended_) Resume();
+    ForEachTable(step, [&](PageTable& table, StepPages& own) { table.TakeStep(tokens, own); });
+  }
+  void CommitStep(int64_t tokens, const FencePtr& end, absl::Span<BackupBatch> backups) {
+    mutex_.AssertHeld();
+    in_step_ = false;
+    request_->SetComputed(request_->computed() + tokens);
+    ForEachTable(backups,
+                 [&](PageTable& table, BackupBatch& own) { table.CommitStep(tokens, end, own); });
+  }
   void AbandonStep(const FencePtr& end);
 
  private:
+  // Inline, and with no loop for one group: every row of every decode step comes here three times.
+  template <typename Item, typename Call>
+  void ForEachTable(absl::Span<Item> items, Call call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    call(*tables_.front(), items.front());
+    for (size_t i = 1; i < items.size(); ++i) call(*tables_[i], items[i]);
+  }
+  void Resume() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // No full group has fewer than `limit` pages.
   void HoldLongestHit(int64_t limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FindResumePoints() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -21,9 +21,13 @@ void PrefetchObject(const void* object, size_t bytes) {
   }
 }
 
+int64_t MostTokens(const OpenStep::Row& row) {
+  return kMaxTokens - row.request->request().computed();
+}
+
 }  // namespace
 
-absl::Status OpenStep::CheckRow(size_t i) const {
+absl::Status OpenStep::RefuseRow(size_t i) const {
   const Row& row = rows_[i];
   if (row.request->in_step()) {
     const auto earlier = rows().first(i);
@@ -33,9 +37,7 @@ absl::Status OpenStep::CheckRow(size_t i) const {
     return absl::FailedPreconditionError(
         absl::StrCat("batch[", i, "] is in another step; commit or drop that first"));
   }
-  const int64_t most = kMaxTokens - row.request->request().computed();
-  if (row.tokens >= 0 && row.tokens <= most) return absl::OkStatus();
-  return CheckRange(absl::StrCat("batch[", i, "].tokens"), row.tokens, 0, most);
+  return CheckRange(absl::StrCat("batch[", i, "].tokens"), row.tokens, 0, MostTokens(row));
 }
 
 absl::Status OpenStep::Enter(Pages& pages) {
@@ -43,11 +45,13 @@ absl::Status OpenStep::Enter(Pages& pages) {
   pages.reserve(cache_->groups().size());
   for (const auto& group : cache_->groups()) pages.emplace_back(*group, stream_, std::ssize(rows_));
   for (size_t i = 0; i < rows_.size(); ++i) {
-    if (absl::Status status = CheckRow(i); !status.ok()) {
+    const Row& row = rows_[i];
+    if (row.request->in_step() || row.tokens < 0 || row.tokens > MostTokens(row)) {
+      absl::Status status = RefuseRow(i);
       Leave(i);
       return status;
     }
-    rows_[i].request->EnterStep(rows_[i].tokens, absl::MakeSpan(pages));
+    row.request->EnterStep(row.tokens, absl::MakeSpan(pages));
   }
   return absl::OkStatus();
 }

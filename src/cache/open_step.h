@@ -61,7 +61,8 @@ class OpenStep {
  private:
   using Pages = absl::InlinedVector<StepPages, 1>;
 
-  absl::Status CheckRow(size_t i) const;
+  // Why the row cannot enter.
+  absl::Status RefuseRow(size_t i) const;
   // Has all rows ask for their pages, or none.
   absl::Status Enter(Pages& pages);
   void Leave(size_t rows);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -31,7 +32,9 @@ class StepPages {
   void AskFresh(int64_t pages) { fresh_count_ += pages; }
   // The step reads device entries that others wrote, or follows earlier work.
   void AwaitWrites(absl::Span<const EntryId> entries);
-  void Await(const FencePtr& work) { waits_.Add(work); }
+  void Await(const FencePtr& work) {
+    if (std::exchange(last_awaited_, work.get()) != work.get()) waits_.Add(work);
+  }
   // A row writes to a partial page that is no entry, but may be shared with forks. Returns whether
   // it needs a copy: of the owners, the last to write needs none.
   bool MustCopyToWrite(PageId page);
@@ -79,6 +82,8 @@ class StepPages {
   FenceSet load_waits_;
   FenceSet found_writes_;
   FenceSet waits_;
+  // Most rows follow the same step.
+  const Fence* last_awaited_ = nullptr;
   bool waits_for_backup_ = false;
 
   // Until Keep.
