@@ -143,8 +143,9 @@ def test_logits_after_suspending_within_a_page_are_those_without(device):
             assert not sequence.suspended
     keys = kvtier.PageHasher(kvtier.ModelIdentity(model="toy"), engine.model).keys(tokens)
     on_host = [e for e in engine.cache.take_events().events if e.tier == "host" and e.group == 2]
-    assert [event.key for event in on_host] == [keys[6]]
-    assert engine.cache.stats().groups[2].host.cached_pages == 1
+    # The prompt's end, and the last boundary before a suspension.
+    assert [event.key for event in on_host] == [keys[6], keys[7]]
+    assert engine.cache.stats().groups[2].host.cached_pages == 2
 
 
 def test_a_queued_request_catches_up_with_a_running_one():
