@@ -151,7 +151,7 @@ class HostCache {
 
   // Keeps the leading keys that are published in memory for `time`, at most a day, even if the
   // engine ends. Returns how many, which the pool's quota for leases may lower. It replaces any
-  // engine's lease of that name in the pool, so no keys end one.
+  // engine's lease of that name in the pool, but keeps the later end. No keys, or no time, end it.
   absl::StatusOr<int64_t> Lease(const std::string& name, absl::Span<const PageKey> keys,
                                 absl::Duration time) const;
 

@@ -497,7 +497,7 @@ class HostCache(Closable):
     def lease(self, name: str | bytes, keys: Iterable[bytes], time: _Time) -> int:
         """Keeps the leading hits in memory for that time, and returns how many.
 
-        It replaces the pool's lease of that name, so no keys end one.
+        It replaces the pool's lease of that name, but keeps the later end. No keys end it.
         """
     def take_events(self) -> CacheEvents:
         """Pages that this cache published or touched, and their removal. Needs `max_events`."""

@@ -207,7 +207,8 @@ def test_a_lease_outlives_its_engine_until_it_is_replaced_or_expires(machine, cl
     assert engine.lease("system prompt", keys, "10min") == 4  # a quarter of the pool
     engine.process.end()
     assert (client.room(), client.read(keys)) == (12, 4)
-    assert client.lease(b"system prompt", keys[:2], 600) == 2
+    assert client.lease(b"system prompt", keys[:2], "1ms") == 2  # which does not shorten it
+    time.sleep(0.01)
     assert client.room() == 14
     assert client.lease("system prompt", [], 600) == 0
     assert client.room() == 16

@@ -13,10 +13,13 @@ constexpr int64_t kMaxTips = 65536;
 }  // namespace
 
 int64_t Leases::Set(const std::string& name, absl::Span<const PageKey> keys, absl::Duration time) {
-  if (const auto old = leases_.extract(name)) LetGo(old.mapped());
+  Lease lease = {.end = absl::Now() + time};
+  if (const auto old = leases_.extract(name)) {
+    lease.end = std::max(lease.end, old.mapped().end);
+    LetGo(old.mapped());
+  }
   std::vector<EntryId> found;
   if (time > absl::ZeroDuration()) tier_.table().FindRun(keys, found);
-  Lease lease = {.end = absl::Now() + time};
   pins_.Recount();
   int64_t kept = 0;
   for (const EntryId id : found) {

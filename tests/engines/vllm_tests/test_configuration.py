@@ -89,6 +89,10 @@ def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_e
     [
         ({"secondary_tiers": [{"type": "fs"}]}, 'secondary_tiers is set.*give .* a "store"'),
         ({"sever": "/run/kvtier.sock"}, "sever is set; KvtierConnector has no such option"),
+        ({"offload_prompt_onyl": False}, "offload_prompt_onyl is set"),
+        ({"offload_prompt_only": "no"}, "offload_prompt_only is 'no'; it must be true or false"),
+        ({"store_trigger": "on_preemption"}, "store_trigger is set"),
+        ({"server": "s", "sync_load_budget_bytes": "1MiB"}, "no server or store: with sync_load"),
         ({"spec_name": "CPUOffloadingSpec"}, "spec_name is set"),
         ({"kv_load_failure_policy": "retry"}, "kv_load_failure_policy is 'retry'"),
         ({"model_version": "v1"}, "model_version is set, but neither server nor store"),
@@ -107,6 +111,21 @@ def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_e
 def test_the_connector_refuses_bad_options(start_engine, options, message):
     with pytest.raises(kvtier.InvalidArgumentError, match=message):
         start_engine(connector=True, **options)
+
+
+def test_options_of_vllms_tier_that_change_nothing_are_taken(start_engine):
+    off = {"async_init": False, "store_threshold": 0, "secondary_tiers": []}
+    engine = start_engine(connector=True, store_trigger="on_compute", **off)
+    engine.run(prompt(1, 150))
+    engine.forget_gpu_cache()
+    assert engine.run(prompt(1, 150)) == 144
+
+
+@pytest.mark.parametrize(("text", "chunks"), [("true", 1), ("false", 3)])
+def test_a_flag_may_be_text(start_engine, text, chunks):
+    engine = start_engine(connector=True, offload_prompt_only=text)
+    engine.run(prompt(1, 20), new_tokens=40)
+    assert engine.chunks("cached") == chunks
 
 
 def test_a_server_that_is_not_there_stops_the_start(start_engine, tmp_path):

@@ -75,3 +75,17 @@ def test_any_replica_can_release_a_lease(start_engine, serve):
     assert server.pool()["leased_pages"] == 4
     second.run(prompt(2, 10), kv_hints=hint("release"))
     assert server.pool()["leased_pages"] == 0
+
+
+def test_replicas_agree_on_when_a_lease_ends(start_engine, serve):
+    server = serve(20 * BLOCK_BYTES)
+    first, second = start_engine(server=server.socket), start_engine(server=server.socket)
+    first.run(prompt(1, 70), kv_hints=hint("retain", ttl_s=600))
+    second.run(prompt(1, 70), kv_hints=hint("retain", ttl_s=0.05))
+    time.sleep(0.1)
+    assert reused_after_a_flood(first, 10) == 64
+
+    second.run(prompt(2, 10), kv_hints=hint("release"))
+    first.run(prompt(1, 70), kv_hints=hint("retain", ttl_s=0.05))
+    time.sleep(0.1)
+    assert reused_after_a_flood(first, 20) == 0

@@ -166,7 +166,7 @@ def test_sharing_is_refused_where_images_are_not_hashed(on_server, monkeypatch):
         on_server(cache={"enable_prefix_caching": False})
 
 
-def test_engines_that_reset_with_jobs_in_flight_part_from_all_others(link, on_server):
+def test_engines_that_reset_with_jobs_in_flight_part_from_all_others(link, on_server, caplog):
     first, second, third = on_server(), on_server(), on_server()
     third.run(prompt(1, 150))
     link.lag = lambda direction, number: 10
@@ -178,6 +178,7 @@ def test_engines_that_reset_with_jobs_in_flight_part_from_all_others(link, on_se
         engine.drain()
         engine.forget_gpu_cache()
         engine.load_weights(f"new {seed}")
+    assert caplog.text.count("shares no pages until it restarts") == 2
     for engine in (first, second):
         assert engine.run(prompt(1, 150)) == 0
         engine.forget_gpu_cache()

@@ -120,4 +120,6 @@ def test_replies_from_a_server_are_those_of_the_model_after_a_restart(cases, ser
     for first_time in ([0, 0], [160, 160]):
         with serving(flag, tmp_path) as url:
             assert cached_tokens(url, 2 * cases) == [*first_time, 160, 160]
+            ways = (metric(url, f"vllm:kv_offload_{way}_bytes_total") for way in ("load", "store"))
+            assert metric(url, "vllm:kv_offload_total_bytes_total") == sum(ways) > 0
             assert metric(url, "vllm:kv_offload_kvtier_chunks") == CHUNKS

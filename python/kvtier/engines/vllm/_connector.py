@@ -26,8 +26,9 @@ class KvtierConnector(OffloadingConnector):
         # cannot be told from an operator's choice.
         vllm_config.kv_transfer_config.kv_load_failure_policy = _take_failure_policy(options)
         _check_names(options)
+        options |= _options.read_those_of_vllm(options)
         self._adapters: dict[str, Any] = {}
-        if _uses_a_server(vllm_config, kv_cache_config):
+        if _uses_a_server(_with_options(vllm_config, options), kv_cache_config):
             engine = _shared_spec.Engine(vllm_config, kv_cache_config, self._adapters)
             options = options | _SHARED | {_shared_spec.ENGINE: engine}
         else:
@@ -46,9 +47,12 @@ class KvtierConnector(OffloadingConnector):
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
     ) -> Any:
-        return super().build_prom_metrics(
+        metrics = super().build_prom_metrics(
             _with_options(vllm_config, _PRIVATE), metric_types, labelnames, per_engine_labelvalues
         )
+        # vLLM exports its older transfer metrics for every tier, and fills them only for its own.
+        metrics._observe_deprecated_metrics = True
+        return metrics
 
 
 def _take_failure_policy(options: dict[str, Any]) -> Any:

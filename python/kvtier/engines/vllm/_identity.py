@@ -89,6 +89,7 @@ class SharedIdentity(Identity):
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
         options = config.kv_transfer_config.kv_connector_extra_config
         self._is_stable = read_flag(options, "weights_never_change")
+        self._shares = True
         self._started_ns = int(config.instance_id.partition("_")[0])
         self._adapters = _Adapters(self._started_ns)
         if not self._is_stable:
@@ -104,7 +105,15 @@ class SharedIdentity(Identity):
         return _fingerprint.digest_of([self._namespace.hex(), self._adapters.name(adapter).hex()])
 
     def reset(self) -> bool:
-        return not self._is_stable and super().reset()
+        if self._is_stable:
+            return False
+        if self._shares:
+            self._shares = False
+            _LOGGER.warning(
+                "after this reset the engine shares no pages until it restarts, since its weights "
+                'may have changed; if they never do, set "weights_never_change": true'
+            )
+        return super().reset()
 
     def _describe(self, config: Any, kv_cache_config: Any, version: str | None) -> dict[str, Any]:
         parallel, speculation = config.parallel_config, config.speculative_config

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING, read_count
+from kvtier.engines._options import SHARING, read_count, read_flag
 
 SIZES = ("cpu_bytes_to_use", "cpu_blocks_to_use")
 # What KvtierSpec or vLLM's connector acts on.
@@ -21,11 +21,27 @@ _KNOWN = (
     "staging_bytes",
     "sync_load_budget_bytes",
 )
+# Of vLLM's own CPU tier. They stop the start unless they are off.
+UNSUPPORTED = ("async_init", "cache_policy_module_path", "canonical_layout", "store_threshold")
 
 
 def unknown(options: Mapping[str, Any]) -> list[str]:
-    """Those that are set, and that KvtierSpec does not act on."""
-    return [name for name, value in options.items() if value and name not in _KNOWN]
+    """Those that KvtierSpec does not act on, unless they ask for what it does anyway."""
+
+    def changes_nothing(name: str, value: Any) -> bool:
+        is_off = name in (*UNSUPPORTED, "secondary_tiers") and not value
+        return is_off or (name, value) == ("store_trigger", "on_compute")
+
+    return [n for n, value in options.items() if n not in _KNOWN and not changes_nothing(n, value)]
+
+
+def read_those_of_vllm(options: Mapping[str, Any]) -> dict[str, int]:
+    """vLLM itself knows no units, and takes the text "false" for true."""
+    flags = options.keys() & {"offload_prompt_only", "self_describing_kv_events"}
+    sizes = options.keys() & {"sync_load_budget_bytes"}
+    return {name: read_flag(options, name) for name in flags} | {
+        name: read_count(options, name, is_bytes=True) for name in sizes
+    }
 
 
 def advice_for(name: str) -> str:

@@ -67,10 +67,11 @@ class PrivateCache:
 
     def lease(self, name: bytes, keys: Sequence[bytes], seconds: float) -> None:
         self._end_old_leases()
-        self._index.release(self._leases.pop(name, (0, []))[1])
+        old_end, old_keys = self._leases.pop(name, (0, []))
+        self._index.release(old_keys)
         room = self._lease_quota - sum(len(held) for _, held in self._leases.values())
         if count := len(self._index.hold(keys[:room])):
-            self._leases[name] = time.monotonic() + seconds, keys[:count]
+            self._leases[name] = max(old_end, time.monotonic() + seconds), keys[:count]
             self._next_lease_end = min(self._next_lease_end, self._leases[name][0])
 
     def clear(self) -> None:

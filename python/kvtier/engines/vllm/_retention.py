@@ -20,6 +20,7 @@ class Retention:
         self._namespace = namespace
         # By request: the hints' message, and the seconds for each lease that it is to get.
         self._wishes: dict[str, tuple[str, dict[str, float]]] = {}
+        # The leases that this engine has made, until its own wishes for them run out.
         self._ends: dict[str, float] = {}
         self._has_warned = False
 
@@ -42,7 +43,7 @@ class Retention:
             self._wishes[context.req_id] = hints.message_id, retains
 
     def on_request_stored(self, request: str, keys: RequestKeys) -> None:
-        """It has finished, and so have its stores. Renewing a lease never shortens it."""
+        """It has finished, and so have its stores."""
         if request not in self._wishes:
             return
         now = time.monotonic()
@@ -53,7 +54,7 @@ class Retention:
                 used = keys.used(number, group.window)
                 # A lease ends at its first miss, so the most useful key comes first.
                 wanted = used[::-1] if group.window else used
-                self._cache.lease(self._lease_of(name, number), wanted, self._ends[name] - now)
+                self._cache.lease(self._lease_of(name, number), wanted, seconds)
 
     def forget(self, request: str) -> None:
         self._wishes.pop(request, None)

@@ -14,16 +14,13 @@ from kvtier.engines.vllm._private_cache import PrivateCache
 from kvtier.engines.vllm._reports import Metrics
 from kvtier.engines.vllm._worker import Worker, make_copier
 
-# Options of vLLM's own CPU tier that stop the start. Any other that is unknown gets a warning.
-_UNSUPPORTED = ("async_init", "cache_policy_module_path", "canonical_layout", "store_threshold")
-
 
 @checked
 class KvtierSpec(base.OffloadingSpec):
     """vLLM makes one in its scheduler and one in each worker."""
 
     def __init__(self, config: Any) -> None:
-        for name in _UNSUPPORTED:
+        for name in _options.UNSUPPORTED:
             if config.extra_config.get(name):
                 raise kvtier.InvalidArgumentError(f"{name} is set; kvtier does not support it")
         super().__init__(config)
