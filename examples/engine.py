@@ -4,20 +4,14 @@ It prefills in chunks, computes a common prefix once, and preempts when the page
 """
 
 import argparse
-from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import kvtier
 from kvtier.cache_ops import reshape_and_cache_flash
-
-
-@dataclass
-class Request:
-    prompt: list[int]
-    reply: list[int] = field(default_factory=list)
-    sequence: kvtier.Sequence | None = None
 
 
 def paged_attention(module, query, key, value, mask, *, scaling, paged, **options):
@@ -30,12 +24,10 @@ def paged_attention(module, query, key, value, mask, *, scaling, paged, **option
     reshape_and_cache_flash(key[0].transpose(0, 1), value[0].transpose(0, 1), keys, values, slots)
     outputs = []
     for start, end, length, pages in rows:
+        q = query[0, :, start:end]
         k, v = (plane[pages].flatten(0, 1)[:length].transpose(0, 1) for plane in (keys, values))
-        visible = torch.arange(length, device=query.device) <= positions[start:end, None]
-        attend = torch.nn.functional.scaled_dot_product_attention
-        outputs.append(
-            attend(query[0, :, start:end], k, v, visible, scale=scaling, enable_gqa=True)
-        )
+        seen = torch.arange(length, device=q.device) <= positions[start:end, None]
+        outputs.append(scaled_dot_product_attention(q, k, v, seen, scale=scaling, enable_gqa=True))
     return torch.cat(outputs, dim=1).transpose(0, 1)[None], None
 
 
@@ -51,53 +43,43 @@ class Engine:
         model.set_attn_implementation("kvtier_paged")
 
     def generate(self, prompts: list[list[int]], max_tokens: int, eos: int) -> list[list[int]]:
-        requests = [Request(prompt) for prompt in prompts]
-        waiting, running = list(requests), []
+        replies: list[list[int]] = [[] for _ in prompts]
+        waiting, running = list(zip(prompts, replies, strict=True)), {}
         while waiting or running:
-            while waiting and len(running) < self.max_rows and self.admit(waiting[0], running):
-                running.append(waiting.pop(0))
+            while waiting and len(running) < self.max_rows:
+                with self.cache.match(waiting[0][0]) as prefix:
+                    # Wait while the pages are short, or another is computing more of this prompt.
+                    if any(other.suspended for other in running) or prefix.catch_up() > 0:
+                        break
+                    running[self.cache.begin(prefix)] = waiting.pop(0)
             self.step(running)
-            for request in [r for r in running if len(r.reply) == max_tokens or eos in r.reply]:
-                running.remove(request)
-                request.sequence.close()  # its pages stay cached
-        return [request.reply for request in requests]
+            for sequence, (_, reply) in list(running.items()):
+                if len(reply) >= max_tokens or eos in reply:
+                    del running[sequence]
+                    sequence.close()  # its pages stay cached
+        return replies
 
-    def admit(self, request: Request, running: list[Request]) -> bool:
-        if any(other.sequence.suspended for other in running):
-            return False
-        with self.cache.match(request.prompt) as prefix:
-            if prefix.catch_up() > 0:  # a running request is about to compute more of this prompt
-                return False
-            request.sequence = self.cache.begin(prefix)
-        return True
-
-    def step(self, running: list[Request]) -> None:
-        batch = [(r.sequence, min(r.sequence.next_step_tokens, self.chunk)) for r in running]
+    def step(self, running: dict[kvtier.Sequence, tuple[list[int], list[int]]]) -> None:
+        batch = [(sequence, min(sequence.next_step_tokens, self.chunk)) for sequence in running]
         while len(batch) > 1 and self.cache.pages_needed(batch)[0] > self.cache.available_pages:
-            youngest, _ = batch.pop()
-            youngest.suspend()  # to the host, until a step names it again
-        tokens = []
-        for request, (sequence, count) in zip(running, batch, strict=False):
-            tokens += (request.prompt + request.reply)[sequence.computed_tokens :][:count]
+            batch.pop()[0].suspend()  # the youngest goes to the host, until a step names it again
+        tokens = [t for s, n in batch for t in [*chain(*running[s])][s.computed_tokens :][:n]]
         with self.cache.prepare(batch) as step:
-            sampled = self.forward(step, tokens).argmax(-1).tolist()
+            best = self.forward(step, tokens).argmax(-1).tolist()
             step.commit()
-        for request, token in zip(running, sampled, strict=False):
-            if request.sequence.next_step_tokens == 0:
-                request.reply.append(token)
-                request.sequence.append([token])
+        sampled = {s: t for (s, _), t in zip(batch, best, strict=True) if s.next_step_tokens == 0}
+        self.cache.append(sampled.keys(), sampled.values())
+        for sequence, token in sampled.items():
+            running[sequence][1].append(token)
 
     @torch.no_grad()
     def forward(self, step: kvtier.Step, tokens: list[int]) -> torch.Tensor:
         """The logits after each row's last token."""
-        slots, positions = torch.empty(2, step.tokens, dtype=torch.int64)
-        offsets, lengths = torch.empty(2, step.rows + 1, dtype=torch.int32)
-        tables = torch.empty(step.rows, step.max_pages, dtype=torch.int32)
-        step.fill_slots(slots)
-        step.fill_positions(positions)
-        step.fill_query_offsets(offsets)
-        step.fill_lengths(lengths)
-        step.fill_page_tables(tables)
+        step.fill_slots(slots := torch.empty(step.tokens, dtype=torch.int64))
+        step.fill_positions(positions := torch.empty(step.tokens, dtype=torch.int64))
+        step.fill_query_offsets(offsets := torch.empty(step.rows + 1, dtype=torch.int32))
+        step.fill_lengths(lengths := torch.empty(step.rows, dtype=torch.int32))
+        step.fill_page_tables(tables := torch.empty(step.rows, step.max_pages, dtype=torch.int32))
         on_host = (torch.tensor([tokens]), slots, positions, tables, offsets[1:] - 1)
         ids, slots, positions, tables, last = (t.to(self.model.device) for t in on_host)
         rows = zip(offsets.tolist(), offsets[1:].tolist(), lengths.tolist(), tables, strict=False)
@@ -108,35 +90,21 @@ class Engine:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
-    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--pages", type=int, default=64, help="on the device, of 16 tokens each")
-    parser.add_argument("--tokens", type=int, default=24, help="the most in a reply")
     flags = parser.parse_args()
-    if flags.tokens < 1:
-        parser.error("--tokens must be at least 1")
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
     model = AutoModelForCausalLM.from_pretrained(flags.model, dtype="float32").to(flags.device)
-
-    known = {"Egypt": "its pyramids", "Cuba": "its music", "Nepal": "its mountains", "Mali": "gold"}
-    common = "".join(f"Q: What is {c} known for?\nA: For {fame}.\n" for c, fame in known.items())
-    countries = ["France", "Japan", "Peru", "New Zealand", "Kenya", "Italy", "Canada", "India"]
-    prompts = [tokenizer.encode(f"{common}Q: What is {c} known for?\nA:") for c in countries]
+    common = "".join(f"Q: What is {n} times {n}?\nA: {n * n}\n" for n in range(2, 7))
+    prompts = [tokenizer.encode(f"{common}Q: What is {n} times {n}?\nA:") for n in range(7, 15)]
     eos = tokenizer.eos_token_id
-    greedy = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": eos}
-    expected = [
-        model.generate(ids, max_new_tokens=flags.tokens, **greedy)[0, ids.shape[1] :].tolist()
-        for ids in (torch.tensor([prompt], device=model.device) for prompt in prompts)
-    ]
-    engine = Engine(model, flags.pages)
-    replies = engine.generate(prompts, flags.tokens, eos)
-    for country, reply in zip(countries, replies, strict=True):
-        print(f"{country}: {tokenizer.decode(reply, skip_special_tokens=True)!r}")
-    stats = engine.cache.stats()
-    print(f"{stats.device.hit_tokens} of {stats.input_tokens} prompt tokens were hits")
-    if replies != expected:
+    greedy = {"max_new_tokens": 8, "do_sample": False, "repetition_penalty": 1.0}
+    inputs = (torch.tensor([prompt], device=model.device) for prompt in prompts)
+    expected = [model.generate(i, eos_token_id=eos, **greedy)[0, i.shape[1] :] for i in inputs]
+    engine = Engine(model, pages=64)
+    replies = engine.generate(prompts, greedy["max_new_tokens"], eos)
+    print(tokenizer.batch_decode(replies), engine.cache.stats().device.hit_tokens, "tokens hit")
+    if replies != [reply.tolist() for reply in expected]:
         raise SystemExit("The tokens differ from generate()'s.")
     print("The tokens equal generate()'s.")
 

@@ -58,8 +58,8 @@ def test_a_model_with_windows_is_refused(example):
 @pytest.mark.download
 def test_it_runs_a_real_model_from_a_folder(example, device, monkeypatch, capsys):
     folder = snapshot_download(chat.MODEL, allow_patterns=["config.json", "tok*", "*.safetensors"])
-    monkeypatch.setattr(sys, "argv", ["", "--model", folder, "--device", device, "--tokens", "4"])
+    monkeypatch.setattr(sys, "argv", ["", "--model", folder, "--device", device])
     example["main"]()
     output = capsys.readouterr().out
     assert "The tokens equal generate()'s." in output
-    assert int(re.search(r"(\d+) of \d+ prompt tokens", output)[1]) >= 7 * 32
+    assert int(re.search(r"(\d+) tokens hit", output)[1]) >= 7 * 32
