@@ -10,7 +10,15 @@ import transformers
 from kvtier import RequestScope
 from kvtier.transformers import PrefixCache
 from support import refused, same_bits
-from tiny_models import PAGE_BYTES, SIZES, SMALL, cached_tokens, make_model, make_prompt
+from tiny_models import (
+    PAGE_BYTES,
+    SIZES,
+    SMALL,
+    assert_generates_alike,
+    cached_tokens,
+    make_model,
+    make_prompt,
+)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -50,6 +58,21 @@ def test_a_prompt_longer_than_the_device_pool_is_cached_in_part(device):
     for _ in range(2):
         assert torch.equal(cache.generate(prompt, max_new_tokens=4), expected)
     assert cached_tokens(cache, prompt) == 32
+
+
+def test_a_cache_made_in_inference_mode_works_outside_it(device):
+    model, prompt = make_model(device=device), make_prompt(40, device)
+    with torch.inference_mode():
+        cache = PrefixCache(model, **SMALL)
+    assert [assert_generates_alike(cache, model, prompt) for _ in range(2)] == [0, 32]
+
+
+def test_pytorchs_default_device_is_no_obstacle(device):
+    model, prompt = make_model(device=device), make_prompt(40, device)
+    with PrefixCache(model, **SMALL) as cache:
+        cache.generate(prompt, max_new_tokens=1)
+        with torch.device("meta" if device == "cpu" else device):
+            assert cached_tokens(cache, prompt) == 32
 
 
 def test_pool_sizes_may_have_units():

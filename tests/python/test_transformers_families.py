@@ -11,6 +11,7 @@ from kvtier.transformers import PrefixCache
 from support import refused
 from tiny_models import (
     GREEDY,
+    PAGE_BYTES,
     assert_generates_alike,
     assert_same_result,
     hit_tokens,
@@ -161,6 +162,22 @@ def test_a_prompt_longer_than_the_pools_is_cached_as_far_as_it_fits(kind):
     with PrefixCache(model, device_bytes="64KiB", host_bytes="64KiB") as cache:
         assert assert_generates_alike(cache, model, prompt) == 0
         assert assert_generates_alike(cache, model, prompt) > 0
+
+
+@pytest.mark.parametrize("pages", [4, 8])
+def test_a_window_that_the_device_pool_cannot_slide_is_cached_as_far_as_it_fits(pages, tmp_path):
+    """With 8 pages, the pools are to the window as the default ones are to Mistral 7B's."""
+    model = make_model("mistral", sliding_window=128, initializer_range=0.2)
+    prompt, store = make_prompt(200), f"file://{tmp_path}?size=32MiB"
+    sizes = {"device_bytes": pages * PAGE_BYTES, "host_bytes": 16 * PAGE_BYTES}
+    with PrefixCache(model, store=store, **sizes) as cache:
+        hits = [assert_generates_alike(cache, model, extend(prompt, 20)) for _ in range(2)]
+        assert hits == [0, 16 * pages]
+    with PrefixCache(model, store=store, **POOLS) as cache:
+        cache.generate(prompt, max_new_tokens=1)
+    with PrefixCache(model, store=store, **sizes) as cache:
+        assert_generates_alike(cache, model, prompt)
+        assert assert_generates_alike(cache, model, prompt) == (192 if pages == 8 else 64)
 
 
 @pytest.mark.parametrize("kind", ONE_OF_EACH_KIND)

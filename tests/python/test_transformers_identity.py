@@ -152,6 +152,40 @@ def test_a_store_keeps_weights_apart_however_they_are_held(tmp_path, one, other)
     assert hits_across_restarts(tmp_path, [one, other, one, other]) == [0, 0, 32, 32]
 
 
+@pytest.mark.parametrize("weights_version", [None, "v1"])
+def test_settings_for_training_alone_leave_the_stored_keys(tmp_path, weights_version):
+    def padded_after_loading():
+        model = make_model()
+        model.config.pad_token_id = 0
+        model.gradient_checkpointing_enable()
+        return model
+
+    def padded():
+        weights, model = make_model().state_dict(), make_model(pad_token_id=0)
+        model.load_state_dict(weights)
+        return model
+
+    makers = [padded, padded_after_loading]
+    assert hits_across_restarts(tmp_path, makers, weights_version=weights_version) == [0, 32]
+
+
+def test_a_model_that_its_configuration_alone_cannot_build_has_a_store(tmp_path):
+    class Rescaled(transformers.LlamaForCausalLM):
+        def __init__(self, config, factor):
+            super().__init__(config)
+            attention(self).scaling *= factor
+
+    makers = [lambda f=f: Rescaled(make_model().config, f).eval() for f in (2, 3, 2)]
+    assert hits_across_restarts(tmp_path, makers) == [0, 0, 32]
+
+
+def test_the_generation_settings_of_an_adapters_wrapper_count():
+    model = adapted()
+    with PrefixCache(model, **SMALL) as cache, refused("num_beams"):
+        model.generation_config = transformers.GenerationConfig(num_beams=2)
+        cache.generate(make_prompt(40), max_new_tokens=2)
+
+
 def test_offloaded_weights_are_hashed_as_those_in_memory(tmp_path):
     pytest.importorskip("accelerate")
 

@@ -52,7 +52,7 @@ def setting(model: Model, arguments: Mapping[str, Any], name: str) -> Any:
     """The value that generate() will use."""
     value = getattr(arguments.get("generation_config"), name, None)
     if value is None:
-        value = getattr(model.inner.generation_config, name, None)
+        value = getattr(model.generation_config, name, None)
     return arguments.get(name, value)
 
 
@@ -89,6 +89,6 @@ def has_padding(model: Model, arguments: Mapping[str, Any], prompt: torch.Tensor
     pad, ends = (setting(model, arguments, name) for name in ("pad_token_id", "eos_token_id"))
     if pad is None:
         return False
-    pad = torch.as_tensor(pad).cpu()
-    also_ends = ends is not None and torch.isin(torch.as_tensor(ends).cpu(), pad).any()
+    pad = torch.as_tensor(pad, device="cpu")
+    also_ends = ends is not None and torch.isin(torch.as_tensor(ends, device="cpu"), pad).any()
     return not also_ends and bool(torch.isin(prompt, pad).any())

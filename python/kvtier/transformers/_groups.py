@@ -54,10 +54,11 @@ class Groups:
         for group, parts, pages in zip(self.geometry.groups, self._parts, sizes, strict=True):
             pool = DevicePool(group.geometry, device=self._device, pages=pages.device)
             self.pools.append((pool, HostPool(pool, pages=pages.host)))
-            planes = (p for layer in range(group.geometry.layers) for p in pool.layer(layer))
-            for part, plane in zip(parts, planes, strict=True):
-                shape = self._page_shape(part)
-                self._planes[part] = plane.flatten(1).view(part.dtype).unflatten(1, shape)
+            with torch.inference_mode(False):  # or they could be written only in that mode
+                planes = (p for layer in range(group.geometry.layers) for p in pool.layer(layer))
+                for part, plane in zip(parts, planes, strict=True):
+                    shape = self._page_shape(part)
+                    self._planes[part] = plane.flatten(1).view(part.dtype).unflatten(1, shape)
 
     def of_kind(self, kind: str) -> list[int]:
         return [group for group, parts in enumerate(self._parts) if parts[0].kind == kind]
@@ -107,7 +108,7 @@ class Groups:
         self.pools = []
 
     def _pages(self, step: Step, group: int) -> torch.Tensor:
-        table = torch.empty(1, step.max_pages, dtype=torch.int32)
+        table = torch.empty(1, step.max_pages, dtype=torch.int32, device="cpu")
         step.fill_page_tables(table, group=group)
         return table[0].to(self._device, torch.int64)
 
@@ -142,9 +143,8 @@ def _as_mha(parts: list[Part], page_size: int) -> KvGeometry | None:
         return None
     keys, values = parts[:2]
     alike = [(keys.shape, keys.dtype), (values.shape, keys.dtype)] * layers
-    if [(part.shape, part.dtype) for part in parts] != alike or keys.shape[:-1] != values.shape[
-        :-1
-    ]:
+    same_heads = keys.shape[:-1] == values.shape[:-1]
+    if not same_heads or [(part.shape, part.dtype) for part in parts] != alike:
         return None
     return KvGeometry.mha(
         layers=layers,
@@ -157,6 +157,6 @@ def _as_mha(parts: list[Part], page_size: int) -> KvGeometry | None:
 
 
 def _state_pages(step: Step, group: int) -> tuple[int, int]:
-    pages = torch.empty(2, 1, dtype=torch.int32)
+    pages = torch.empty(2, 1, dtype=torch.int32, device="cpu")
     step.fill_states(pages[0], pages[1], group=group)
     return int(pages[0]), int(pages[1])

@@ -15,7 +15,7 @@ _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mas
 _RESTARTING_FAMILIES = ("phi3", "phi4_multimodal", "phimoe")
 
 
-def cache_keyword(model: PreTrainedModel) -> str:
+def _cache_keyword(model: PreTrainedModel) -> str:
     """The argument that takes the KV, and the field of the output that returns it."""
     parameters = inspect.signature(model.forward).parameters
     names = ("cache", "cache_params", "state")
@@ -33,7 +33,7 @@ class Model:
             raise self.refusal("is no transformers model with generate()")
         self.inner = inner
         self.text_config = inner.config.get_text_config(decoder=True)
-        self.cache_keyword = cache_keyword(inner)
+        self.cache_keyword = _cache_keyword(inner)
         self._check_architecture()
         self.check_mode()
 
@@ -63,6 +63,11 @@ class Model:
         for incidental in ("_name_or_path", "transformers_version"):
             config.pop(incidental, None)
         return config
+
+    @property
+    def generation_config(self) -> Any:
+        """A PeftModel hands its own to the inner model at each call."""
+        return getattr(self.outer, "generation_config", self.inner.generation_config)
 
     @property
     def description(self) -> str:

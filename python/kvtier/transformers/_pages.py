@@ -70,6 +70,11 @@ class Pages:
         for group in self._groups.of_kind("full"):
             room = cache.available_pages_in(group) * self._groups.page_size
             prefix.truncate(min(prefix.cached_tokens, prefix.hit.device_tokens + room))
+        # A process with larger pools may have stored a window that these cannot hold.
+        for group in self._groups.of_kind("window"):
+            room = self._groups.pools[group][0].pages * self._groups.page_size
+            if room < self._groups.geometry.groups[group].window - 1:
+                prefix.truncate(min(prefix.cached_tokens, room))
 
     def _load(self, cache: KvCache, sequence: Sequence, prompt: torch.Tensor) -> Any:
         if sequence.cached_tokens == 0:

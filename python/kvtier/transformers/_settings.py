@@ -13,7 +13,13 @@ from kvtier.transformers._model import Model
 
 _SCALARS = {bool, int, float, str, type(None)}
 _PLAIN_WEIGHTS = {torch.nn.Parameter, torch.Tensor, type(None)}
-_IGNORED = {*vars(torch.nn.Module()), "_hf_hook", "_old_forward", "name_or_path"} - {"training"}
+_IGNORED = {
+    *vars(torch.nn.Module()).keys() - {"training"},
+    "_hf_hook",
+    "_old_forward",
+    "gradient_checkpointing",
+    "name_or_path",
+}
 # Given one mask, these differ only by rounding, unless the model caps its attention's logits.
 _ALIKE_ATTENTION = ("eager", "sdpa", "flash_attention_", "flex_attention")
 _DEPTH = 5
@@ -38,8 +44,11 @@ class Settings:
     def unusual(self) -> dict[str, dict[str, Any]]:
         """The settings that a model made from the same configuration would not have."""
         inner = self._model.inner
-        with torch.device("meta"), torch.random.fork_rng([]):
-            skeleton = type(inner)(copy.deepcopy(inner.config)).eval()
+        try:
+            with torch.device("meta"), torch.random.fork_rng([]):
+                skeleton = type(inner)(copy.deepcopy(inner.config)).eval()
+        except Exception:  # such as a subclass that takes more arguments
+            return self.modules
         usual = Settings(self._model, skeleton).modules
         usual[""].pop("attention", None)
         found = {}
@@ -71,6 +80,8 @@ class Settings:
                 for key, value in attributes.items()
                 if key not in _IGNORED and key != "forward"
             }
+        if isinstance(module, (torch.nn.Embedding, PreTrainedModel)):
+            settings.pop("padding_idx", None)  # in these it decides only the gradients
         for key, weight in module._parameters.items():
             # bitsandbytes keeps the scales in attributes of the weight.
             if type(weight) not in _PLAIN_WEIGHTS and not hasattr(weight, "__tensor_flatten__"):
