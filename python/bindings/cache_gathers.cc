@@ -159,7 +159,11 @@ void ConvertFp8(nb::handle output, nb::handle input, nb::handle scale,
   const int64_t elements = from.Elements();
   const SlotList slots(given, output, elements / kRowElements + 1, /*numbered=*/true);
   if (!from.IsContiguous()) from.Refuse("it must be contiguous");
-  const Scale factor("scale", scale, /*converts=*/true, output, from.ordinal);
+  // vLLM's scale is a number here, so it may be one of NumPy's.
+  double number = 0;
+  const bool is_number = !nb::hasattr(scale, "__dlpack__") && nb::try_cast(scale, number);
+  const Scale factor("scale", is_number ? nb::cast(number) : nb::borrow(scale), /*converts=*/true,
+                     output, from.ordinal);
 
   const nb::object dense = output.attr("contiguous")();
   const Tensor to = Tensor::Read("output", dense);

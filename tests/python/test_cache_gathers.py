@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -165,6 +166,13 @@ def test_a_conversion_follows_both_tensors_strides(device):
     cache_ops.convert_fp8(codes[..., 1], values)
     assert same_bits(codes[..., 1], values.cpu().to(FLOAT8["fp8"]).view(torch.uint8))
     assert not codes[..., 0].any()
+
+
+@pytest.mark.parametrize("number", [int, np.float32, np.int64])
+def test_a_conversions_scale_is_a_number_of_any_type(device, number):
+    codes = torch.zeros(1, dtype=torch.uint8, device=device)
+    cache_ops.convert_fp8(codes, torch.tensor([6.0], device=device), number(2))
+    assert codes.view(FLOAT8["fp8"]).item() == 3
 
 
 def test_a_bad_conversion_is_refused_by_name():
