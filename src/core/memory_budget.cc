@@ -20,8 +20,8 @@ struct Demand {
 
 // What other pools hold, or have been granted.
 struct OtherPools {
-  // Of those made for the same number of ranks. Empty if that is not known.
-  std::optional<int64_t> ranks_bytes;
+  // The ranks that are missing from the ledger. Empty if any rank may be there already.
+  std::optional<int64_t> unlisted_ranks;
   // Granted, but not yet missing from what is available.
   int64_t unfilled_on_machine = 0;
   int64_t unfilled_in_container = 0;
@@ -33,13 +33,13 @@ absl::Status CheckLimit(const Demand& demand, const MemoryLimit& limit, const Ot
   const double all = static_cast<double>(demand.bytes) * demand.ranks;
   const std::string all_need =
       absl::StrCat(demand.ranks, " host pools of ", InGiB(demand.bytes), " need ", InGiB(all));
-  if (demand.ranks > 1 && demand.bytes > limit.total / demand.ranks) {
+  if (limit.holds_all_ranks && demand.ranks > 1 && demand.bytes > limit.total / demand.ranks) {
     return absl::ResourceExhaustedError(
         absl::StrCat(all_need, ", but the ", limit.holder, " has ", InGiB(limit.total)));
   }
   const int64_t unfilled =
       limit.of_machine ? others.unfilled_on_machine : others.unfilled_in_container;
-  const int64_t room = limit.available - unfilled;
+  const int64_t room = std::max<int64_t>(limit.available - unfilled, 0);
   const auto lacks = [&](absl::string_view need) {
     return absl::ResourceExhaustedError(absl::StrCat(
         need, ", but the ", limit.holder, " has ", InGiB(room), " available of ",
@@ -48,35 +48,37 @@ absl::Status CheckLimit(const Demand& demand, const MemoryLimit& limit, const Ot
                      : ""));
   };
   if (demand.bytes > room) return lacks(absl::StrCat(demand.what, " needs ", InGiB(demand.bytes)));
-  if (!others.ranks_bytes) return absl::OkStatus();
-  const double to_come = all - static_cast<double>(*others.ranks_bytes);
+  if (!limit.holds_all_ranks || !others.unlisted_ranks) return absl::OkStatus();
+  const double to_come =
+      static_cast<double>(demand.bytes) * static_cast<double>(*others.unlisted_ranks) -
+      static_cast<double>(limit.used_elsewhere);
   if (to_come <= static_cast<double>(room)) return absl::OkStatus();
   return lacks(to_come == all
                    ? all_need
                    : absl::StrCat(all_need, ", ", InGiB(to_come), " of it still to come"));
 }
 
-OtherPools SumUp(const std::vector<PoolLedger::Entry>& entries, const PoolLedger::Entry& own) {
+OtherPools SumUp(const PoolLedger::Listing& listing, const PoolLedger::Entry& own) {
   OtherPools others;
-  int64_t ranks_bytes = 0;
-  for (const PoolLedger::Entry& entry : entries) {
-    if (entry.ranks == own.ranks) ranks_bytes += entry.bytes;
+  int64_t unlisted_ranks = own.ranks;
+  for (const PoolLedger::Entry& entry : listing.entries) {
+    if (entry.ranks == own.ranks) --unlisted_ranks;
     const int64_t unfilled = entry.bytes - entry.filled_bytes;
     others.unfilled_on_machine += unfilled;
     if (entry.container == own.container) others.unfilled_in_container += unfilled;
   }
-  others.ranks_bytes = ranks_bytes;
+  if (listing.has_all_ranks) others.unlisted_ranks = unlisted_ranks;
   return others;
 }
 
 absl::StatusOr<MemoryGrant> Grant(const Demand& demand, const std::string& root) {
   const PoolLedger::Entry own = {demand.bytes, demand.ranks, ContainerId(root)};
-  std::unique_ptr<PoolLedger> ledger = PoolLedger::Open(root);
+  auto ledger = std::make_unique<PoolLedger>(root);
   const std::vector<MemoryLimit> limits = ReadMemoryLimits(root);
   // Read after the limits, so that what is filled meanwhile is not counted twice.
-  const OtherPools others = ledger ? SumUp(ledger->Others(), own) : OtherPools();
+  const OtherPools others = SumUp(ledger->Others(demand.ranks), own);
   for (const MemoryLimit& limit : limits) KVTIER_RETURN_IF_ERROR(CheckLimit(demand, limit, others));
-  if (ledger && !ledger->Add(own)) ledger.reset();
+  ledger->Add(own);
   return MemoryGrant(std::move(ledger));
 }
 

@@ -23,12 +23,12 @@ class MemoryGrant {
   }
 
  private:
-  std::unique_ptr<PoolLedger> entry_;  // null where there is no ledger
+  std::unique_ptr<PoolLedger> entry_;  // may be null
 };
 
-// Under each of the process's limits, all `ranks` pools of `bytes` must fit in the total. Those
-// that are not there yet must fit in what is available, less what others have been granted and have
-// yet to fill. Without the ledger, any other rank may be there already.
+// Under each of the process's limits, the pool must fit in what is available, less what others have
+// been granted and have yet to fill. Under those that hold all `ranks`, all their pools must fit in
+// the total, and those that are surely not there yet in what is available.
 absl::StatusOr<MemoryGrant> GrantPoolMemory(int64_t bytes, int ranks, const std::string& root);
 
 // The same for `what`, which has no ranks. It waits up to `patience` for memory that the machine

@@ -22,12 +22,14 @@ struct CgroupFiles {
   const char* usage;
   const char* inactive_cache;  // keys in memory.stat: file pages, which the kernel can reclaim
   const char* active_cache;
+  const char* anonymous;
 };
 constexpr CgroupFiles kCgroupV1 = {
-    "/sys/fs/cgroup/memory",  "/memory.limit_in_bytes", nullptr,
-    "/memory.usage_in_bytes", "total_inactive_file",    "total_active_file"};
-constexpr CgroupFiles kCgroupV2 = {"/sys/fs/cgroup",  "/memory.max",   "/memory.high",
-                                   "/memory.current", "inactive_file", "active_file"};
+    "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", nullptr,    "/memory.usage_in_bytes",
+    "total_inactive_file",   "total_active_file",      "total_rss"};
+constexpr CgroupFiles kCgroupV2 = {
+    "/sys/fs/cgroup", "/memory.max", "/memory.high", "/memory.current",
+    "inactive_file",  "active_file", "anon"};
 
 // The word after `key`, or the file's first word if there is no key. Empty if there is none.
 std::string ReadWord(const std::string& path, const std::string& key) {
@@ -49,17 +51,21 @@ void AddCgroupLimits(const std::string& root, const CgroupFiles& files, std::str
                      std::vector<MemoryLimit>& limits) {
   while (true) {
     const std::string folder = absl::StrCat(root, files.mount, group);
-    const auto add = [&](const char* holder, const char* file) {
+    const auto add = [&](const char* holder, const char* file, bool holds_all_ranks) {
       const std::optional<int64_t> total = ReadNumber(folder + file);
-      if (!total) return;
+      if (!total) return false;
       const std::string stat = folder + "/memory.stat";
       const int64_t used = ReadNumber(folder + files.usage).value_or(0) -
                            ReadNumber(stat, files.inactive_cache).value_or(0) -
                            ReadNumber(stat, files.active_cache).value_or(0);
-      limits.push_back({holder, *total, *total - std::max<int64_t>(used, 0)});
+      limits.push_back({.holder = holder,
+                        .total = *total,
+                        .available = *total - std::max<int64_t>(used, 0),
+                        .holds_all_ranks = holds_all_ranks});
+      return true;
     };
-    add("container", files.limit);
-    if (files.throttle != nullptr) add("container's memory.high", files.throttle);
+    const bool is_container = add("container", files.limit, /*holds_all_ranks=*/true);
+    if (files.throttle != nullptr) add("container's memory.high", files.throttle, is_container);
     const size_t slash = group.rfind('/');
     if (slash == std::string::npos) return;
     group.resize(slash);
@@ -75,7 +81,8 @@ std::string AllowedNodes(const std::string& root) {
 void AddCpusetLimit(const std::string& root, int64_t machine_bytes,
                     std::vector<MemoryLimit>& limits) {
   const std::string nodes = AllowedNodes(root);
-  MemoryLimit limit = {absl::StrCat("cpuset (memory nodes ", nodes, ")")};
+  MemoryLimit limit = {.holder = absl::StrCat("cpuset (memory nodes ", nodes, ")"),
+                       .holds_all_ranks = false};
   for (const absl::string_view range : absl::StrSplit(nodes, ',')) {
     const std::vector<absl::string_view> ends = absl::StrSplit(range, '-');
     int first = 0;
@@ -93,15 +100,28 @@ void AddCpusetLimit(const std::string& root, int64_t machine_bytes,
   if (limit.total > 0 && limit.total < machine_bytes) limits.push_back(std::move(limit));
 }
 
+// Host pools are anonymous memory. Outside a container, the mount's root is the whole machine.
+int64_t AnonymousBytesOutsideContainer(const std::string& root) {
+  const int64_t on_machine = ReadNumber(root + "/proc/meminfo", "AnonPages:").value_or(0) * kKiB;
+  for (const CgroupFiles& files : {kCgroupV2, kCgroupV1}) {
+    if (const auto inside = ReadNumber(root + files.mount + "/memory.stat", files.anonymous)) {
+      return std::max<int64_t>(on_machine - *inside, 0);
+    }
+  }
+  return 0;
+}
+
 }  // namespace
 
 std::vector<MemoryLimit> ReadMemoryLimits(const std::string& root) {
   std::vector<MemoryLimit> limits;
   const std::string meminfo = root + "/proc/meminfo";
   if (const std::optional<int64_t> total = ReadNumber(meminfo, "MemTotal:")) {
-    limits.push_back({"machine", *total * kKiB,
-                      ReadNumber(meminfo, "MemAvailable:").value_or(*total) * kKiB,
-                      /*of_machine=*/true});
+    limits.push_back({.holder = "machine",
+                      .total = *total * kKiB,
+                      .available = ReadNumber(meminfo, "MemAvailable:").value_or(*total) * kKiB,
+                      .of_machine = true,
+                      .used_elsewhere = AnonymousBytesOutsideContainer(root)});
     AddCpusetLimit(root, *total * kKiB, limits);
   }
   std::ifstream groups(root + "/proc/self/cgroup");

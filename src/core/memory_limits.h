@@ -12,6 +12,10 @@ struct MemoryLimit {
   int64_t total = 0;
   int64_t available = 0;  // free, or cache that the kernel can reclaim
   bool of_machine = false;
+  // False for what each rank, or each socket's ranks, may have one of.
+  bool holds_all_ranks = true;
+  // In use by processes outside this container, whose pools the ledger may not list.
+  int64_t used_elsewhere = 0;
 };
 
 // Those of the machine, of the cpuset's memory nodes, and of every cgroup above the process.

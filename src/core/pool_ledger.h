@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -9,7 +8,7 @@ namespace kvtier::internal {
 
 // A file in which one user's processes list their host pools, since /proc tells neither whose
 // memory is in use nor what is about to be. An entry lasts as long as the object that added it,
-// and no longer than its process.
+// and no longer than its process. Where the file cannot be used, it lists nothing.
 class PoolLedger {
  public:
   struct Entry {
@@ -19,23 +18,28 @@ class PoolLedger {
     int64_t filled_bytes = 0;
   };
 
-  // Keeps everybody else from opening it until Add or destruction. Null if it cannot be used.
-  static std::unique_ptr<PoolLedger> Open(const std::string& root);
+  struct Listing {
+    std::vector<Entry> entries;
+    // Whether all pools for the given number of ranks are there, of those who share the folder.
+    bool has_all_ranks = false;
+  };
+
+  // Keeps everybody else from opening it until Add or destruction.
+  explicit PoolLedger(const std::string& root);
   PoolLedger(const PoolLedger&) = delete;
   PoolLedger& operator=(const PoolLedger&) = delete;
   ~PoolLedger();
 
-  std::vector<Entry> Others() const;
-  // At most once. False if the file has no room.
-  bool Add(const Entry& entry);
+  Listing Others(int ranks) const;
+  // At most once.
+  void Add(const Entry& entry);
   // After Add. Thread-safe.
   void NoteFilled(int64_t bytes) const;
 
  private:
-  explicit PoolLedger(int file) : file_(file) {}
-
-  const int file_;
-  int64_t offset_ = 0;  // of the entry
+  const int folder_;    // negative if it cannot be used
+  const int file_;      // likewise
+  int64_t offset_ = 0;  // of the entry; 0 if there is none
 };
 
 }  // namespace kvtier::internal

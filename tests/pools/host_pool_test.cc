@@ -7,6 +7,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <thread>
 
 #include "core/access.h"
@@ -178,6 +179,7 @@ class Budget : public ::testing::Test {
   }
 
   const std::string root_ = absl::StrCat(::testing::TempDir(), "kvtier-budget-", getpid());
+  const std::string ledger_ = absl::StrCat(root_, "/dev/shm/kvtier-pools-1-", geteuid());
 };
 
 TEST_F(Budget, RanksThatCannotAllFitAreRefusedWhicheverStartsFirst) {
@@ -226,6 +228,78 @@ TEST_F(Budget, RanksThatJustFitPassHoweverFarTheOthersHaveGot) {
       ranks.emplace_back(Start(100, 8)).NoteFilled(filled * kGiB);
     }
   }
+}
+
+TEST_F(Budget, ALargerRankNeedsRoomOnlyForThoseStillToCome) {
+  SetMachine(500);
+  const internal::MemoryGrant ranks[] = {Start(100, 4), Start(100, 4)};
+  for (const internal::MemoryGrant& rank : ranks) rank.NoteFilled(100 * kGiB);
+  SetMachine(300);
+  EXPECT_OK(Check(150, 4));
+  EXPECT_TRUE(Fails(Check(151, 4), kExhausted, {"302.00 GiB of it still to come"}));
+}
+
+TEST_F(Budget, RanksInOtherContainersMayHaveTheirMemoryAlready) {
+  SetMachine(0);
+  Write("/proc/meminfo", absl::StrCat("MemTotal: ", 1024 << 20, " kB\nMemAvailable: ", 200 << 20,
+                                      " kB\nAnonPages: ", 610 << 20, " kB"));
+  for (const auto& [stat, key] : {std::pair("/sys/fs/cgroup/memory.stat", "anon "),
+                                  std::pair("/sys/fs/cgroup/memory/memory.stat", "total_rss ")}) {
+    EXPECT_TRUE(Fails(Check(100, 8), kExhausted));  // in no container
+    Write(stat, absl::StrCat(key, 10 * kGiB));
+    EXPECT_OK(Check(100, 8));
+    EXPECT_TRUE(Fails(Check(101, 8), kExhausted));
+    std::filesystem::remove(root_ + stat);
+  }
+}
+
+TEST_F(Budget, RanksMayEachHaveTheirOwnMemoryNodesAndMemoryHigh) {
+  SetMachine(1000, 1024);
+  Write("/sys/devices/system/node/node0/meminfo",
+        absl::StrCat("Node 0 MemTotal: ", 512 << 20, " kB\nNode 0 MemFree: ", 450 << 20, " kB"));
+  Write("/proc/self/status", "Mems_allowed_list:\t0");
+  {
+    const internal::MemoryGrant on_node[] = {Start(100, 8), Start(100, 8), Start(100, 8),
+                                             Start(100, 8)};
+    EXPECT_TRUE(Fails(Check(100, 8), kExhausted, {"nodes 0) has 50.00 GiB available"}));
+  }
+  Write("/proc/self/cgroup", "0::/rank");
+  Write("/sys/fs/cgroup/rank/memory.high", 110 * kGiB);
+  EXPECT_OK(Check(100, 8));
+  Write("/sys/fs/cgroup/rank/memory.max", 900 * kGiB);  // A container holds all its ranks.
+  EXPECT_TRUE(Fails(Check(100, 8), kExhausted, {"8 host pools", "memory.high has 110.00 GiB"}));
+}
+
+TEST_F(Budget, TheLastRankStartsWhateverHasBecomeOfTheLedger) {
+  const std::function<void()> mishaps[] = {
+      [&] { std::filesystem::remove(ledger_); },
+      [&] { std::filesystem::resize_file(ledger_, 0); },
+      [&] { std::filesystem::resize_file(ledger_, 1024 * kGiB); },
+      [&] { std::ofstream(ledger_) << std::string(4096, '\xff'); },
+      [&] { std::ofstream(ledger_) << std::string(2048, 'z') << "text"; },
+  };
+  for (const auto& mishap : mishaps) {
+    SetMachine(200);
+    {
+      const internal::MemoryGrant first = Start(100, 2);
+      first.NoteFilled(100 * kGiB);
+      SetMachine(100);
+      mishap();
+      EXPECT_OK(Check(100, 2));
+      EXPECT_TRUE(Fails(Check(101, 2), kExhausted));
+    }
+    EXPECT_TRUE(Fails(Check(100, 2), kExhausted, {"2 host pools"}));
+  }
+}
+
+TEST_F(Budget, ARankThatCouldNotUseTheLedgerMayHaveItsMemoryAlready) {
+  SetMachine(200);
+  std::filesystem::create_directory(ledger_);
+  const internal::MemoryGrant first = Start(100, 2);
+  std::filesystem::remove(ledger_);
+  SetMachine(100);
+  EXPECT_OK(Check(100, 2));
+  EXPECT_TRUE(Fails(Check(50, 3), kExhausted, {"3 host pools"}));
 }
 
 TEST_F(Budget, APoolTellsLaterRanksOfItsMemoryWhileItLives) {
