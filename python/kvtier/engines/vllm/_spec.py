@@ -52,10 +52,9 @@ class KvtierSpec(base.OffloadingSpec):
 
     def get_worker(self, kv_caches: Any) -> Any:
         def allocate(device: kvtier.DevicePool) -> kvtier.HostPool:
-            pages, ranks = (
-                self._chunks * self.blocks_per_chunk,
-                self.config.parallel.local_world_size,
-            )
+            pages, parallel = self._chunks * self.blocks_per_chunk, self.config.parallel
+            # Only the ranks of one pipeline stage have pools of one size.
+            ranks = max(1, parallel.local_world_size // parallel.pp_size)
             return kvtier.HostPool(device, pages=pages, ranks_on_machine=ranks)
 
         copier = make_copier(self.config, kv_caches, allocate)
