@@ -7,9 +7,11 @@ shared=$1 static=$2 headers=$3
 
 symbols() { nm --defined-only --extern-only --demangle "$@" | sed -nE 's/^[0-9a-f]+ //p'; }
 exported=$(symbols --dynamic "$shared" | cut -c3- | sort -u)
+# nm leaves the name inside a kernel's launch stub mangled.
+internal='^[^(]*(kvtier::internal::|\(anonymous)|\)::|^__device_stub__ZN6kvtier8internal'
 # Users compile their own copies of weak symbols, except that a subclass shares its base's type.
 public=$(symbols "$static" | grep -E '^([TDBR] |. (vtable|typeinfo|typeinfo name) for kvtier::)' |
-  cut -c3- | grep -Ev '^[^(]*(kvtier::internal::|\(anonymous)|\)::' | sort -u)
+  cut -c3- | grep -Ev "$internal" | sort -u)
 declared=$(sed 's|//.*||' "$headers"/*.h | grep -oE '\w+' | sort -u | grep -Evx 'internal|Impl')
 
 wrong=$(
