@@ -153,19 +153,24 @@ def test_a_store_keeps_weights_apart_however_they_are_held(tmp_path, one, other)
 
 
 @pytest.mark.parametrize("weights_version", [None, "v1"])
-def test_settings_for_training_alone_leave_the_stored_keys(tmp_path, weights_version):
-    def padded_after_loading():
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_ordinary_steps_after_loading_leave_the_stored_keys(tmp_path, weights_version):
+    def prepared():
         model = make_model()
-        model.config.pad_token_id = 0
+        model.resize_token_embeddings(101, mean_resizing=False)
+        model.config.update(
+            {"pad_token_id": 100, "attention_dropout": 0.1, "max_position_embeddings": 9000}
+        )
         model.gradient_checkpointing_enable()
         return model
 
-    def padded():
-        weights, model = make_model().state_dict(), make_model(pad_token_id=0)
-        model.load_state_dict(weights)
+    def made_so():
+        source = prepared()
+        model = transformers.LlamaForCausalLM(source.config).eval()
+        model.load_state_dict(source.state_dict())
         return model
 
-    makers = [padded, padded_after_loading]
+    makers = [made_so, prepared]
     assert hits_across_restarts(tmp_path, makers, weights_version=weights_version) == [0, 32]
 
 
@@ -175,8 +180,10 @@ def test_a_model_that_its_configuration_alone_cannot_build_has_a_store(tmp_path)
             super().__init__(config)
             attention(self).scaling *= factor
 
-    makers = [lambda f=f: Rescaled(make_model().config, f).eval() for f in (2, 3, 2)]
-    assert hits_across_restarts(tmp_path, makers) == [0, 0, 32]
+    plain = type("Rescaled", (transformers.LlamaForCausalLM,), {})
+    makers = [lambda f=f: Rescaled(make_model().config, f).eval() for f in (2, 3, 2, 1)]
+    makers.append(lambda: plain(make_model().config).eval())
+    assert hits_across_restarts(tmp_path, makers) == [0, 0, 32, 0, 32]
 
 
 def test_the_generation_settings_of_an_adapters_wrapper_count():

@@ -1,5 +1,6 @@
 """What decides a model's KV besides its configuration and its weights: its modules' attributes."""
 
+import contextlib
 import copy
 import enum
 import functools
@@ -13,13 +14,7 @@ from kvtier.transformers._model import Model
 
 _SCALARS = {bool, int, float, str, type(None)}
 _PLAIN_WEIGHTS = {torch.nn.Parameter, torch.Tensor, type(None)}
-_IGNORED = {
-    *vars(torch.nn.Module()).keys() - {"training"},
-    "_hf_hook",
-    "_old_forward",
-    "gradient_checkpointing",
-    "name_or_path",
-}
+_IGNORED = {*vars(torch.nn.Module()), "_hf_hook", "_old_forward", "name_or_path"} - {"training"}
 # Given one mask, these differ only by rounding, unless the model caps its attention's logits.
 _ALIKE_ATTENTION = ("eager", "sdpa", "flash_attention_", "flex_attention")
 _DEPTH = 5
@@ -43,14 +38,12 @@ class Settings:
 
     def unusual(self) -> dict[str, dict[str, Any]]:
         """The settings that a model made from the same configuration would not have."""
-        inner = self._model.inner
-        try:
-            with torch.device("meta"), torch.random.fork_rng([]):
-                skeleton = type(inner)(copy.deepcopy(inner.config)).eval()
-        except Exception:  # such as a subclass that takes more arguments
+        skeleton = _skeleton_of(self._model.inner)
+        if skeleton is None:
             return self.modules
         usual = Settings(self._model, skeleton).modules
         usual[""].pop("attention", None)
+        usual[""]["class"] = self.modules[""]["class"]
         found = {}
         for name, settings in self.modules.items():
             expected = usual.get(name, {})
@@ -80,8 +73,7 @@ class Settings:
                 for key, value in attributes.items()
                 if key not in _IGNORED and key != "forward"
             }
-        if isinstance(module, (torch.nn.Embedding, PreTrainedModel)):
-            settings.pop("padding_idx", None)  # in these it decides only the gradients
+        settings = {key: value for key, value in settings.items() if _may_matter(module, key)}
         for key, weight in module._parameters.items():
             # bitsandbytes keeps the scales in attributes of the weight.
             if type(weight) not in _PLAIN_WEIGHTS and not hasattr(weight, "__tensor_flatten__"):
@@ -120,6 +112,29 @@ class Settings:
                 for key, member in _members(value).items()
             ),
         ]
+
+
+def _skeleton_of(model: PreTrainedModel) -> torch.nn.Module | None:
+    """A model without weights, of the nearest class that the configuration alone can build."""
+    for kind in type(model).__mro__:
+        with contextlib.suppress(Exception), torch.device("meta"), torch.random.fork_rng([]):
+            return kind(copy.deepcopy(model.config)).eval()
+    return None
+
+
+def _may_matter(module: torch.nn.Module, attribute: str) -> bool:
+    """False for those that leave the KV alone, and that ordinary steps after loading leave stale.
+
+    Such steps are adding tokens and preparing to train. Stored pages' keys depend on this list.
+    """
+    if attribute == "training":
+        return type(module) not in (torch.nn.Embedding, torch.nn.Linear, torch.nn.ModuleList)
+    if attribute in ("loss_type", "padding_idx", "vocab_size"):
+        return not isinstance(module, (torch.nn.Embedding, PreTrainedModel))
+    if attribute in ("attention_dropout", "gradient_checkpointing"):
+        return bool(module.training)
+    # Only dynamic RoPE reads these, and it is refused.
+    return attribute not in ("max_seq_len_cached", "original_max_seq_len")
 
 
 def _members(value: Any) -> dict[Any, Any]:
