@@ -9,7 +9,6 @@ import torch
 from transformers import AutoTokenizer, DynamicCache
 
 import chat
-from kvtier.transformers._model import cache_keyword
 from support import ROOT, run_python, same_bits
 
 
@@ -32,7 +31,7 @@ def test_a_chat_goes_on_unchanged_from_the_host_and_from_disk(device, tmp_path):
             if length % 16:
                 in_memory.crop(-(length % 16))
             kept = chat.tensors_of(in_memory)
-        arguments = {"attention_mask": torch.ones_like(prompt), cache_keyword(model): in_memory}
+        arguments = {"attention_mask": torch.ones_like(prompt), "past_key_values": in_memory}
         return kept, model.generate(prompt, **arguments, **chat.GREEDY)
 
     with chat.open_cache(model, store) as cache:
