@@ -187,6 +187,22 @@ def test_a_prompt_that_is_larger_than_the_pool_keeps_its_start(machine, start):
     assert held_pages(machine) == 0
 
 
+def test_a_prompt_with_more_pages_than_one_call_takes_keeps_its_start(machine, start):
+    machine.serve(pages=16)
+    engine = start()
+    hashes = [f"{page:064x}" for page in range(2**20 + 1)]
+    slots = torch.arange(4, 8).repeat(len(hashes))
+    linker = engine.linker
+    linker.offload([PoolTransfer(name="kv", keys=hashes, device_indices=slots)])
+    eventually(linker.num_completed_offloads)
+    linker.on_queued("attempt", lambda: hashes)
+    eventually(lambda: linker.may_admit("attempt"))
+    assert linker.lookup("request", [PoolTransfer(name="kv", keys=hashes)]) == [*range(1, 17)]
+    linker.on_finished(hashes)
+    linker.on_dropped("attempt", "request")
+    assert held_pages(machine) == 0
+
+
 def test_slots_that_are_no_whole_page_are_neither_stored_nor_loaded(machine, start, caplog):
     machine.serve(pages=64)
     linker, keys = start().linker, ["ab" * 32]

@@ -1,6 +1,8 @@
 """Engines share pages only if they would compute the same bytes."""
 
+import logging
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,8 @@ from sglang_scheduler import Scheduler, clear, prompt, save_config
 
 import kvtier
 from kvtier.engines.sglang import _identity
+
+SHARING_HAS_ENDED = "shares this engine's pages with no other"
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +61,32 @@ def test_engines_that_differ_share_nothing(machine, start, tmp_path, difference)
     arguments = DIFFERENCES[difference](tmp_path)
     request = start(**arguments).promise(prompt(1, 33))
     assert request.host_hit_length == 0
+
+
+def test_the_logs_of_two_engines_show_where_they_differ(start, tmp_path, caplog, monkeypatch):
+    caplog.set_level(logging.DEBUG, "kvtier")
+
+    def logged(**arguments):
+        caplog.clear()
+        start(**arguments)
+        lines = [line for line in caplog.messages if line.startswith("kvtier's namespace")]
+        return set(re.findall(r"(\S+)=(\S+)", " ".join(lines)))
+
+    first = logged()
+
+    def differing(**arguments):
+        return {name for name, _ in logged(**arguments) ^ first}
+
+    assert differing(port=1234, log_level="debug") == set()
+    assert differing(**DIFFERENCES["weights"](tmp_path)) == {"weights"}
+    assert differing(**DIFFERENCES["layout"](tmp_path)) == {"pools"}
+    assert differing(disable_custom_all_reduce=True) == {
+        "arguments",
+        "arguments.disable_custom_all_reduce",
+    }
+    monkeypatch.setenv("SGLANG_MAMBA_CONV_DTYPE", "float16")
+    assert differing() == {"variables", "variables.SGLANG_MAMBA_CONV_DTYPE"}
+    assert "float16" not in "".join(line for line in caplog.messages if "kvtier" in line)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +149,13 @@ def test_two_engines_that_flush_share_with_nobody_and_a_third_goes_on(machine, s
     assert hit(third) == 32
 
 
+def test_the_flush_that_ends_sharing_warns_at_once_and_no_later_one(start, caplog):
+    engine = start()
+    for _ in range(2):
+        engine.flush()
+        assert caplog.text.count(SHARING_HAS_ENDED) == 1
+
+
 def tell(method, **fields):
     """SGLang's own method fails without a model, as an update may that has changed some weights."""
     with pytest.raises(AttributeError):
@@ -138,10 +175,11 @@ def test_weights_that_never_change_outlast_a_flush_but_no_update(machine, start,
     engine.flush()
     assert hit(engine) == 32
 
+    assert SHARING_HAS_ENDED not in caplog.text
     tell(method)
+    assert SHARING_HAS_ENDED in caplog.text
     engine.weights = "new"
     assert (hit(engine), hit(engine)) == (0, 32)
-    assert "shares this engine's pages with no other" in caplog.text
     engine.flush()
     assert hit(engine) == 0
 

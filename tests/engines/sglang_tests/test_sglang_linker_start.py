@@ -30,6 +30,16 @@ SIZE = {"cpu_blocks_to_use": 8}
         ({"server": "kvtier:///a"}, "server is a URL; it must be the path of a socket"),
         ({**SIZE, "prefetch_policy": "timeout"}, 'prefetch_policy is in .* beside "linker"'),
         ({"server": "/a", "weights_never_change": "yes"}, "must be true or false"),
+        ({**SIZE, "stores": False}, "stores is set; KvtierLinker has only the options"),
+        ({**SIZE, "stores": None}, "stores is set; KvtierLinker has only the options"),
+        ({**SIZE, "server": False}, "server is False"),
+        ({**SIZE, "store": ""}, "store must be a URL"),
+        ({**SIZE, "eviction_policy": ""}, "eviction_policy is ''"),
+        ({**SIZE, "weights_never_change": False}, "weights_never_change is set, but neither"),
+        ({**SIZE, "cpu_bytes_to_use": 0}, "exactly one of"),
+        ({"cpu_blocks_to_use": 0}, "cpu_blocks_to_use is 0"),
+        ({"server": "/a", "cpu_bytes_to_use": 0}, "both server and cpu_bytes_to_use"),
+        ({"server": "/a", "model_version": 0}, "model_version is 0"),
     ],
 )
 def test_bad_options(start, options, error):
@@ -47,6 +57,7 @@ def test_a_server_that_is_not_there(machine, start):
     [
         ({"linker": {"load_mode": "prefetch"}}, "cannot be used with the load mode 'prefetch'"),
         ({"linker": {"prefetch_async_lookup": True}}, "cannot be used with prefetch_async_lookup"),
+        ({"linker": {"prefetch_async_lookup": False}}, "cannot be used with prefetch_async_lookup"),
         ({"load_format": "flash_rl"}, "the load format is flash_rl; name them"),
         ({"weight_cache_mode": "client"}, "they come from a weight cache; name them"),
         ({"tree": {"pp_size": 2}}, "cannot be used with pipeline parallelism"),

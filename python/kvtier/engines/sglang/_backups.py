@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import kvtier
+from kvtier.engines._options import MOST_KEYS_IN_A_CALL
 from kvtier.engines.sglang._group import Group
 
 _LOGGER = logging.getLogger("kvtier")
@@ -102,11 +103,11 @@ class Backups:
         places: dict[int, tuple[bytes, int]] = {}
         for is_last_attempt in (False, True):
             if group.window is None:
-                fresh = group.cache.reserve(keys)
+                fresh = group.cache.reserve(keys[:MOST_KEYS_IN_A_CALL])
                 positions = fresh.positions
             else:
                 # The last pages are those that a hit needs.
-                fresh = group.cache.reserve_each(keys[::-1])
+                fresh = group.cache.reserve_each(keys[::-1][:MOST_KEYS_IN_A_CALL])
                 positions = [len(keys) - 1 - position for position in fresh.positions]
             places.update(zip(positions, zip(fresh.keys, fresh.pages, strict=True), strict=True))
             if is_last_attempt or fresh.unplaced == 0 or not self._make_room():

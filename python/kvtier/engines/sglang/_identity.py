@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,20 @@ class WeightWatch:
     def __init__(self) -> None:
         self._changes = 0
         self._doubts = 0
+        self._on_event: Callable[[], None] = lambda: None
+
+    def report_to(self, on_event: Callable[[], None]) -> None:
+        """In place of the one before, since a process has one linker at a time."""
+        self._on_event = on_event
 
     def note_change(self) -> None:
         self._changes += 1
+        self._on_event()
 
     def note_doubt(self) -> None:
         """They may have changed."""
         self._doubts += 1
+        self._on_event()
 
     def events(self, *, is_trusted: bool) -> int:
         """Doubts count unless the weights are trusted and have never been seen to change."""
@@ -81,17 +88,34 @@ class Identity:
         if read_sharing(options) and watch.events(is_trusted=self._is_trusted) == 0:
             description = _describe(read_text(options, "model_version"))
             self._shared = _fingerprint.digest_of([description, layout]).hex()
+            _log_parts({**description, "pools": layout})
+        watch.report_to(self._end_sharing_if_due)
 
     @property
     def namespace(self) -> str:
-        events = self._watch.events(is_trusted=self._is_trusted)
-        if self._shared and events > 0:
+        return self._shared or f"{self._own} {self._watch.events(is_trusted=self._is_trusted)}"
+
+    def _end_sharing_if_due(self) -> None:
+        if self._shared and self._watch.events(is_trusted=self._is_trusted) > 0:
             self._shared = None
             _LOGGER.warning(
                 "after a flush or an update of the weights, even one that failed, kvtier shares "
-                "this engine's pages with no other"
+                "this engine's pages with no other until it restarts; if the weights never "
+                'change, set "weights_never_change": true'
             )
-        return self._shared or f"{self._own} {events}"
+
+
+def _log_parts(parts: Mapping[str, Any]) -> None:
+    """For comparing two engines. It logs only digests, since a value may hold a password."""
+
+    def short(value: object) -> str:
+        return _fingerprint.digest_of(value).hex()[:8]
+
+    listed = " ".join(f"{name}={short(part)}" for name, part in parts.items())
+    _LOGGER.info("kvtier's namespace has the parts %s", listed)
+    for part in ("arguments", "variables"):
+        for name, value in sorted(parts[part].items()):
+            _LOGGER.debug("kvtier's namespace has %s.%s=%s", part, name, short(value))
 
 
 def _describe(version: str | None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from sglang.srt.runtime_context import get_memory, get_parallel
 
 import kvtier
-from kvtier.engines._options import read_sharing
+from kvtier.engines._options import MOST_KEYS_IN_A_CALL, read_sharing
 from kvtier.engines.sglang import _interface, _options, _pools, _tree_hooks
 from kvtier.engines.sglang._backups import Backups, Pages
 from kvtier.engines.sglang._fetch import Fetch
@@ -89,7 +89,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
 
     def on_queued(self, attempt: Hashable, hashes: Callable[[], Sequence[str]]) -> None:
         self._stop_fetch(attempt)
-        if self._may_have_stores and (pages := hashes()):
+        if self._may_have_stores and (pages := hashes()[:MOST_KEYS_IN_A_CALL]):
             self._fetches[attempt] = Fetch(self._full, self._others, pages)
 
     def on_step(self) -> None:
@@ -167,7 +167,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
 
     def _hold(self, transfers: list[Any]) -> Hit | None:
         asked = _by_name(transfers)
-        hashes = asked[FULL].keys
+        hashes = asked[FULL].keys[:MOST_KEYS_IN_A_CALL]
         windows = {group: len(asked[group.name].keys) for group in self._others}
         hit = hold_longest(self._full, windows, hashes)
         # Look-ups that only ranked the waiting requests may have used up the engine's share.
