@@ -10,7 +10,7 @@ from comparison import Case
 from deployment import ReplicaSetup
 from harness import Run
 from load import Request
-from sglang_deployment import WORDS, SglangDeployment
+from sglang_deployment import WORDS, SglangDeployment, WriteBackDeployment
 
 # On the agent trace write_back gives far more hits, and the eviction policies about the same.
 _POLICIES = ("lru+write_back", "lru+write_back+direct")
@@ -19,9 +19,11 @@ _POLICIES = ("lru+write_back", "lru+write_back+direct")
 def make_case(
     name: str, run: Run, args: argparse.Namespace, trace: Sequence[Request]
 ) -> Case[SglangDeployment]:
+    # Replicas and restarts need the host to have a page before the GPU evicts it.
+    kind = WriteBackDeployment if name == "agents" else SglangDeployment
     contest = cases.Contest[SglangDeployment](
         "sglang",
-        partial(ReplicaSetup, SglangDeployment, run, args.model, tuple(args.sglang_flags)),
+        partial(ReplicaSetup, kind, run, args.model, tuple(args.sglang_flags)),
         # Nothing empties a private server between cases: a flush only hides its pages.
         kvtier="server",
         own=("hicache", "direct"),

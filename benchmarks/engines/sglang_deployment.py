@@ -25,6 +25,8 @@ WORDS: dict[str, tuple[str, ...]] = {
 class SglangDeployment(Replicas[SglangEngine]):
     """Its further tiers are HiCache's, named by `WORDS` with "+" between them."""
 
+    _LINKER_FLAGS: tuple[str, ...] = ()
+
     def _start_engine(self, name: str) -> SglangEngine:
         setup = self._setup
         tokens = setup.device_pages * PAGE_TOKENS
@@ -37,6 +39,8 @@ class SglangDeployment(Replicas[SglangEngine]):
                 f"--file-storage-path={self.run.scratch / self._name}",
                 *(flag for word in setup.tier.split("+") for flag in WORDS[word]),
             ]
+        elif self._server:
+            flags += self._LINKER_FLAGS
         return SglangEngine(self.run, name, setup.model, [*flags, *setup.flags], self._server)
 
     def _expected(self) -> Figures:
@@ -49,3 +53,9 @@ class SglangDeployment(Replicas[SglangEngine]):
     def _hicache_pages(self) -> int:
         setup = self._setup
         return 0 if setup.tier in ("server", "none") else setup.host_pages // setup.replicas
+
+
+class WriteBackDeployment(SglangDeployment):
+    """Its linker backs a page up when the GPU evicts it."""
+
+    _LINKER_FLAGS = WORDS["write_back"]

@@ -73,6 +73,7 @@ class Probe:
             # SGLang adds a page for padding.
             "page_bytes": full_bytes // (self._full.size // page + 1),
             "device_pages": self._scheduler.max_total_num_tokens // page,
+            "write_policy": flags["hicache_write_policy"],
             "hicache_bytes": host.size * host.size_per_token if host else 0,
             "hicache_copies": host and [controller.io_backend, host.layout],
         }

@@ -98,17 +98,31 @@ def ranks_wait_for_the_store_together(start, store):
     engine.close()
 
 
+def ranks_write_back(start):
+    for model, pages in [("mha", 20), ("mla", 10)]:
+        engine = start(model, "write_back")
+        engine.run(prompt(1, 40))
+        assert [pool["pages"] - pool["free_pages"] for pool in pools_of(engine)] == [0]
+        engine.empty_device()
+        assert [pool["pages"] - pool["free_pages"] for pool in pools_of(engine)] == [pages]
+        assert engine.run(prompt(1, 41)) == 40
+        assert [pool["held_pages"] for pool in pools_of(engine)] == [0]
+        engine.close()
+
+
 def main(path, rendezvous, store, rank):
     distributed.init_process_group("gloo", f"file://{rendezvous}", world_size=2, rank=int(rank))
 
-    def start(model, **options):
+    def start(model, policy="write_through", **options):
         options = options or {"cpu_bytes_to_use": "16MiB"}
-        return Scheduler(MODELS[model], path, options, group=distributed.group.WORLD)
+        group = distributed.group.WORLD
+        return Scheduler(MODELS[model], path, options, group=group, hicache_write_policy=policy)
 
     ranks_wait_for_the_store_together(start, store)
     equal_shards_are_kept_once(start)
     a_hit_is_what_every_rank_has_written(start)
     no_rank_loads_what_one_has_lost(start)
+    ranks_write_back(start)
     distributed.destroy_process_group()
 
 

@@ -95,6 +95,23 @@ def test_an_engine_finds_its_store_after_a_restart(tmp_path, machine):
             check_reply(model, prompt, reply)
 
 
+def test_write_back_keeps_what_the_device_evicts(tmp_path, machine):
+    model, prompts = make_model(tmp_path / "model"), make_prompts(5)
+    machine.serve(size="16MiB")
+    flags = ("--hicache-write-policy", "write_back", "--chunked-prefill-size", "64")
+    variables = {"SGLANG_TEST_RETRACT": "1"}
+    with linked(tmp_path, *flags, variables=variables, server=machine.socket) as server:
+        assert loaded(server, model, prompts[:2]) == [0] * 2
+        assert machine.pool()["free_pages"] == machine.pool()["pages"]
+        assert loaded(server, model, prompts[2:]) == [0] * 3
+        assert loaded(server, model, prompts) == [HIT] * 5
+        replies = server.generate(prompts, new_tokens=24)
+        assert sum(reply["num_retractions"] for reply in replies) > 0
+        for prompt, reply in zip(prompts, replies, strict=True):
+            check_reply(model, prompt, reply)
+        eventually(lambda: is_idle(machine))
+
+
 def test_two_ranks(tmp_path, machine):
     model, prompts = make_model(tmp_path / "model"), make_prompts(5)
     host = machine.serve("--store", machine.disk(size="64MiB"), size="16MiB")

@@ -36,6 +36,12 @@ class _Backup(NamedTuple):
     is_whole: bool
 
 
+class Written(NamedTuple):
+    pages: int
+    """That the cache lacked, and were copied or meant to be."""
+    is_whole: bool
+
+
 class Backups:
     """They end in the order in which they began.
 
@@ -52,6 +58,11 @@ class Backups:
     def start(self, node: Sequence[Pages]) -> None:
         """Copies the pages that the cache lacks and nobody is writing. It always gives a result."""
         self._running.append(self._begin(node, may_defer=bool(self._running)))
+
+    def write(self, node: Sequence[Pages]) -> Written:
+        """The same, but it returns only when the device's pages may be overwritten."""
+        backup = self._begin(node, may_defer=False)
+        return Written(sum(len(copy.reserved) for copy in backup.copies), _end(backup))
 
     def count_ended(self) -> int:
         """Publishes what has ended, and counts the results that have not been taken."""

@@ -141,6 +141,14 @@ class Promises:
         """Returns whether there were any."""
         return self._drop_due(float("inf"))
 
+    def drop_all_but_last(self) -> bool:
+        """The last is of the request that SGLang is admitting. Returns whether there were more."""
+        with self._lock:
+            earlier = list(self._hits)[:-1]
+        for request in earlier:
+            self.drop(request)
+        return bool(earlier)
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()

@@ -12,9 +12,9 @@ from sglang.srt.runtime_context import get_memory, get_parallel
 import kvtier
 from kvtier.engines._options import MOST_KEYS_IN_A_CALL, read_sharing
 from kvtier.engines.sglang import _interface, _options, _pools, _tree_hooks
-from kvtier.engines.sglang._backups import Backups, Pages
+from kvtier.engines.sglang._backups import Backups, Pages, Written
 from kvtier.engines.sglang._fetch import Fetch
-from kvtier.engines.sglang._group import FULL, Group, report_use
+from kvtier.engines.sglang._group import FULL, Group, GroupLayout, report_use
 from kvtier.engines.sglang._hits import Hit, Promises, find_longest, hold_longest
 from kvtier.engines.sglang._identity import Identity
 from kvtier.engines.sglang._loads import Loads
@@ -46,6 +46,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
             _check_modes(params)
             _tree_hooks.install()
             layouts = _pools.lay_out(params, components)
+            self.writes_back = _read_write_policy(layouts)
             shape = [params.page_size, params.is_eagle, self._ranks.count]
             shape += [(each.name, each.window, each.description) for each in layouts]
             identity = Identity(options, shape, self._ranks.token, self._weights)
@@ -74,7 +75,11 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
 
         self._fetches: dict[Hashable, Fetch] = {}
         self._promises = Promises()
-        self._backups = Backups(self._ready_stream, self._promises.drop_all)
+        # SGLang evicts to make room for a hit, and that backup must not cost the hit.
+        make_room = (
+            self._promises.drop_all_but_last if self.writes_back else self._promises.drop_all
+        )
+        self._backups = Backups(self._ready_stream, make_room)
         self._loads = Loads(1 + max(each.layers[-1] for each in layouts), self._ready_stream)
         self.layer_done_counter = self._loads
         _LOGGER.info(
@@ -112,6 +117,14 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
 
     def on_finished(self, hashes: Sequence[str]) -> None:
         report_use(self.pools.values(), hashes)
+
+    def on_evicting(self, transfers: _tree_hooks.NodeTransfers) -> Written:
+        pages = self._pages_of(transfers[0], transfers)
+        written = self._backups.write([pages])
+        # The host lacked them when their request ended, so its policy has not heard of them.
+        if written.pages:
+            report_use([self._full], pages.hashes)
+        return written
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
         self._promises.drop(rid)
@@ -220,6 +233,18 @@ def _by_name(transfers: list[Any]) -> dict[str, Any]:
 
 def _covers(hit: Hit | None, hashes: Sequence[str]) -> bool:
     return hit is not None and (hit.ends[-1], hit.last_hash) == (len(hashes), hashes[-1])
+
+
+def _read_write_policy(layouts: Sequence[GroupLayout]) -> bool:
+    """Whether it is write_back."""
+    policy = get_memory().hicache_write_policy
+    refusal = f"KvtierLinker cannot be used with --hicache-write-policy {policy}"
+    if policy not in ("write_through", "write_back"):
+        raise kvtier.InvalidArgumentError(f"{refusal}; it has write_through and write_back")
+    # SGLang drops windows and states from inner nodes too, which no hook sees.
+    if policy == "write_back" and len(layouts) > 1:
+        raise kvtier.InvalidArgumentError(f"{refusal} for a model with a {layouts[1].name} pool")
+    return bool(policy == "write_back")
 
 
 def _check_modes(params: Any) -> None:

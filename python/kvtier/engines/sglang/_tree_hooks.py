@@ -1,7 +1,7 @@
 """Tells the linker what SGLang's contract for linkers leaves out.
 
-That is a page's ancestors, a request's arrival and end, and new weights. The hooks do nothing for a
-tree with another linker or none.
+That is a page's ancestors and its eviction, a request's arrival and end, and new weights. The hooks
+do nothing for a tree with another linker or none.
 """
 
 import functools
@@ -16,6 +16,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.session.streaming_session import is_virtual_node
 
+from kvtier.engines.sglang._backups import Written
 from kvtier.engines.sglang._identity import WeightWatch
 from kvtier.engines.sglang._interface import check_hook
 
@@ -32,6 +33,9 @@ _UPDATES = (
 
 class Listener(ABC):
     """All ranks get the same calls in the same order."""
+
+    writes_back: bool
+    """Whether it gets `on_evicting`, and none of SGLang's offloads."""
 
     @abstractmethod
     def on_queued(self, attempt: Hashable, hashes: Callable[[], Sequence[str]]) -> None:
@@ -50,6 +54,10 @@ class Listener(ABC):
     def on_finished(self, hashes: Sequence[str]) -> None:
         """The hashes start at the request's first page."""
 
+    @abstractmethod
+    def on_evicting(self, transfers: "NodeTransfers") -> Written:
+        """SGLang frees the node's slots as soon as this returns."""
+
 
 class NodeTransfers(list[Any]):
     """The transfers of an offload, with the way from the root to their node."""
@@ -63,7 +71,7 @@ class NodeTransfers(list[Any]):
         return _path_hashes(self._tree, self._node)
 
     def path_slots(self) -> torch.Tensor:
-        """Of the full pool. SGLang keeps them locked until the offload has ended."""
+        """Of the full pool. They stay until the offload has ended, or `on_evicting` returns."""
         return self._tree.path_device_indices(self._node)
 
 
@@ -74,7 +82,9 @@ def install() -> None:
         f"{_WRAPPER}.prefetch": _queue,
         f"{_WRAPPER}.check_prefetch_events": _step,
         f"{_WRAPPER}.release_request": _drop,
+        f"{_WRAPPER}.offload_nodes": _write_through,
         f"{_WRAPPER}._offload_node": _offload,
+        f"{_TREE}._evict_device_leaf": _write_back,
         f"{_TREE}.check_prefetch_progress": _may_admit,
         f"{_TREE}.checkpoint_into_tree": _checkpoint,
         f"{_UPDATER}.check_weights": _check_weights,
@@ -139,6 +149,26 @@ def _drop(original: Callable[..., None], wrapper: Any, request: Any) -> None:
     original(wrapper, request)
     if listener := _listener(wrapper):
         listener.on_dropped(request, request.rid)
+
+
+def _write_through(original: Callable[..., None], wrapper: Any, node_ids: Any) -> None:
+    if not ((listener := _listener(wrapper)) and listener.writes_back):
+        original(wrapper, node_ids)
+
+
+def _write_back(original: Callable[..., Any], tree: Any, node_id: Any, tracker: Any) -> Any:
+    listener = _listener(tree.linker)
+    if (
+        listener
+        and listener.writes_back
+        and (transfers := tree.tree_core.build_external_linker_offload_transfers(node_id))
+    ):
+        written = listener.on_evicting(NodeTransfers(transfers, tree, node_id))
+        if (metrics := tree.linker.metrics) is not None:
+            metrics.increment_linker_offload_tokens(written.pages * tree.page_size)
+            if not written.is_whole:
+                metrics.increment_linker_failures("offload")
+    return original(tree, node_id, tracker)
 
 
 def _offload(original: Callable[..., None], wrapper: Any, node_id: Any, transfers: Any) -> None:
