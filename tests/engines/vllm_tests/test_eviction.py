@@ -10,6 +10,9 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 HOST_ONLY = {"enable_prefix_caching": False}
 
+# What a small tier has room for depends on which stores have ended, so they end by the next poll.
+pytestmark = pytest.mark.usefixtures("link")
+
 
 @pytest.mark.parametrize("policy", ["learned", "lru"])
 def test_a_prompt_is_evicted_from_its_end(link, start, policy):
