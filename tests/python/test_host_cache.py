@@ -1,7 +1,6 @@
 """HostCache as Python sees it."""
 
 import gc
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +11,7 @@ import kvtier
 from host_client import PAGE, PATIENCE, content, eventually, topic
 from host_support import stays
 from kvtier import CacheEvent, HostCache, PoolRequest
-from support import GEOMETRY, ROOT, planes, refused, run_python, same_bits
+from support import GEOMETRY, planes, refused, run_python, same_bits
 
 KEYS = topic("prompt", 4)
 
@@ -25,15 +24,6 @@ def server(machine):
 @pytest.fixture
 def client(machine, server):
     return machine.client()
-
-
-def test_the_manuals_first_example_has_four_hits_when_run_again(machine, server):
-    manual = (ROOT / "docs" / "host-cache.md").read_text()
-    example = re.search("```python\n(.*?)```", manual, re.DOTALL)[1]
-    example, places = re.subn(r'(?<=connect\()"[^"]*"', repr(machine.socket), example)
-    assert places == 1
-    assert run_python("-c", example) == "0 hits: []\n"
-    assert run_python("-c", example) == "4 hits: [0, 1, 2, 3]\n"
 
 
 def test_it_needs_neither_torch_nor_numpy(machine, server):

@@ -1,4 +1,7 @@
-// Feeds the server's parser and verbs. docs/server.md says how to run it.
+// Feeds the server's parser and verbs. Configure as tests/storage/reader_fuzzer.cc says, and then:
+//
+//   cmake --build build-fuzz --target kvtier-server-fuzzer
+//   build-fuzz/bin/kvtier-server-fuzzer -max_total_time=300
 
 #include <sys/socket.h>
 

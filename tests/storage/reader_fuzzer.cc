@@ -1,4 +1,11 @@
-// Feeds the record reader and the disk store's index reader. docs/storage.md says how to run it.
+// Feeds the record reader and the disk store's index reader. It needs clang and libclang-rt-dev:
+//
+//   cmake -S . -B build-fuzz -DCMAKE_CXX_COMPILER=clang++ -DKVTIER_CUDA=OFF
+//       -DKVTIER_SANITIZE=fuzzer-no-link,address,undefined
+//   cmake --build build-fuzz --target kvtier-storage-fuzzer
+//   mkdir -p build-fuzz/corpus
+//   TMPDIR=/dev/shm build-fuzz/bin/kvtier-storage-fuzzer -max_total_time=300 -max_len=12000
+//       build-fuzz/corpus tests/storage/format-1
 
 #include <cstdlib>
 #include <cstring>
