@@ -1,4 +1,4 @@
-// The kvtier command; see docs/command.md.
+// The kvtier command. Each subcommand's --help is its reference.
 
 #include <algorithm>
 

@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 
-// The checked record that every built-in store keeps for a page. docs/storage.md gives the format,
+// The checked record that every built-in store keeps for a page. FORMAT.md here gives the format,
 // which later releases must go on reading.
 namespace kvtier::internal {
 

@@ -18,14 +18,11 @@ from host_client import PAGE, PATIENCE, eventually, play, topic
 from host_support import Process, command, http_get, output, stays
 from support import ROOT
 
-MANUAL = (ROOT / "docs" / "server.md").read_text()
+MANUAL = (ROOT / "docs" / "monitor.md").read_text()
 KEYS = topic("prompt", 8)
 
 
-def test_help_and_the_manual_list_the_same_flags():
-    offered = set(re.findall(r"^  (--[\w-]+)", output("serve", "--help"), re.MULTILINE))
-    listed = set(re.findall(r"^\| `(--[\w-]+)", MANUAL, re.MULTILINE))
-    assert offered - {"--version", "--json", "--private"} == listed
+def test_each_subcommand_tells_the_version():
     for subcommand in ("serve", "status", "clear"):
         assert output(subcommand, "--version") == f"kvtier {kvtier.__version__}\n"
 
@@ -83,9 +80,8 @@ def test_it_logs_one_line_when_ready_and_a_signal_ends_it_cleanly(machine, how):
     before = bytes(view)
 
     assert server.end(how) == 0
-    shown = re.search("^kvtier: ready on .*\n", MANUAL, re.MULTILINE)[0]
-    expected = shown.replace("/tmp/kvtier.sock", machine.socket).replace("256", "3")
-    assert (server.printed(), server.log()) == ("", expected.replace("GiB", "MiB"))
+    expected = f"kvtier: ready on {machine.socket} with 3 MiB and 1 store\n"
+    assert (server.printed(), server.log()) == ("", expected)
     assert not Path(machine.socket).exists()
     assert (client.lookup(KEYS), view) == (0, before)
 

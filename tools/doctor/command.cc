@@ -54,7 +54,13 @@ absl::StatusOr<ExitStatus> RunCommand(Flags& flags) {
   std::string root;
   flags.AddText("--root", "DIR", root,
                 "Read /proc and /sys under DIR, such as the host's in a container");
-  flags.SetFooter("Exit status: 0 no warning, 1 a warning, 2 bad input, 3 any other failure.");
+  flags.SetFooter(
+      "A note is a limit that may be meant. A warning costs speed, or keeps something from "
+      "working.\n"
+      "A GPU's link is the median of seven pinned copies of 256 MiB each way, and gets a warning\n"
+      "below half of PCIe's signalling rate. In the JSON each check is a key, with level, found,\n"
+      "any advice, and its figures.\n"
+      "Exit status: 0 no warning, 1 a warning, 2 bad input, 3 any other failure.");
   ASSIGN_OR_RETURN(const bool proceed, flags.Parse());
   if (!proceed) return kSuccess;
   const SystemFiles files(root);

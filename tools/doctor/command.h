@@ -4,7 +4,7 @@
 
 namespace kvtier::tools::doctor {
 
-// See docs/command.md.
+// See docs/monitor.md.
 extern const Subcommand kCommand;
 
 }  // namespace kvtier::tools::doctor

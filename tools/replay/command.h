@@ -4,7 +4,7 @@
 
 namespace kvtier::tools::replay {
 
-// See docs/replay.md.
+// See docs/sizing.md, and FORMAT.md here.
 extern const Subcommand kCommand;
 
 }  // namespace kvtier::tools::replay

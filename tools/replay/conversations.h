@@ -7,7 +7,9 @@
 
 namespace kvtier::tools::replay {
 
-// Tells from the prompts alone which conversation each request is of; docs/replay.md has the rule.
+// Tells from the prompts alone which conversation each request is of: the one that first had its
+// longest known prefix. It begins a new one if no prefix is known, or if that prefix has already
+// gone on in two different ways, as a system prompt does. Keeps up to 60 bytes a distinct block.
 class Conversations {
  public:
   explicit Conversations(int64_t block_tokens) : block_tokens_(block_tokens) {}

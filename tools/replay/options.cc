@@ -94,9 +94,10 @@ void DeclareFlags(Flags& flags, Options& options) {
       "Requests at a time; 1 also ends a request's transfers before the next (default: 8)");
 
   flags.SetGroup("Model");
-  flags.AddText(
-      "--model", "NAME|FILE", options.model,
-      BuiltInModels() + ", or a Hugging Face config.json (default: tiny with a trace, else small)");
+  flags.AddText("--model", "NAME|FILE", options.model,
+                BuiltInModels() +
+                    ", or a Hugging Face config.json, its folder or - (default: tiny with a trace, "
+                    "else small)");
   flags.AddCount("--tp", options.ranks, 1 << 16,
                  "Play one of N tensor-parallel ranks (default: 1)");
   flags.AddCount("--page-size", options.page_size, KvGeometry::kMaxPageSize,
@@ -109,7 +110,8 @@ void DeclareFlags(Flags& flags, Options& options) {
   flags.SetGroup("Cache");
   flags.AddText("--device", "NAME", options.device, "auto, cpu or cuda:N (default: auto)");
   DeclarePool(flags, "device", options.device_size,
-              "Pages in the device pool (default: about 1 GiB at most)");
+              "Pages in the device pool (default: 262,144 tokens with a trace, else 16,384; about "
+              "1 GiB at most)");
   DeclarePool(flags, "host", options.host_size,
               "Pages in the host pool (default: 4 times the device's)");
   flags.AddCount("--sequence-tokens", options.sequence_tokens, kMaxTokens,
@@ -150,7 +152,15 @@ void DeclareFlags(Flags& flags, Options& options) {
                 "Also split each size into N private pools, under round-robin and sticky routing")
       .Needs(sweep);
   flags.AddText("--plot", "FILE.svg", options.plot, "Draw the sweep's curves").Needs(sweep);
-  flags.SetFooter("Exit status: 0 success, 1 wrong bytes, 2 bad input, 3 any other failure.");
+  flags.SetFooter(
+      "Requests start in the trace's order, each once the device pool has room for all of it, so\n"
+      "none is preempted. A stand-in model checks every reused byte. Without --trace, 96 users\n"
+      "hold chats of up to 2,048 tokens over 4 system prompts, the same on every run. A request\n"
+      "waits for all that the stores have, and the run ends without a flush. Sizes are one "
+      "rank's.\n"
+      "A sweep plays one request at a time, as a write-through cache whose device pool is the\n"
+      "smaller one. tools/replay/FORMAT.md in the sources describes the traces and the JSON.\n"
+      "Exit status: 0 success, 1 wrong bytes, 2 bad input, 3 any other failure, a store's too.");
 }
 
 absl::Status CheckFiles(const Options& options) {

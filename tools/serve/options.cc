@@ -48,16 +48,19 @@ absl::StatusOr<Endpoint> ParseEndpoint(const std::string& text) {
 absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
   Options options;
   HostCacheServerOptions& server = options.server;
-  flags.AddText("--socket", "PATH", server.socket, "Where engines connect").Required();
+  flags
+      .AddText("--socket", "PATH", server.socket,
+               "Where engines connect; one that a killed server left is replaced")
+      .Required();
   flags.Add("--size", "SIZE", server.bytes, ParsePoolBytes, "The memory for pages, such as 256GiB")
       .Required()
       .OfSeveralWords();
   flags.AddList("--store", "URL", server.stores,
                 "A disk or Valkey store behind the memory; repeat it, nearest first");
   flags.Add("--metrics", "HOST:PORT", options.metrics, ParseEndpoint,
-            "Serve /metrics and /health there (default: off)");
+            "Serve /metrics and /health there; port 0 takes a free one (default: off)");
   flags.AddText("--group", "NAME", server.group,
-                "A group that may connect, and so read and write every page");
+                "A group of the server's user that may connect, and so read and write every page");
 
   flags.SetGroup("Sharing");
   flags.Add("--engine-share", "SHARE", server.engine_share, ParseShare,
@@ -82,7 +85,9 @@ absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
   flags.SetFooter(
       "KVTIER_STORES may list more stores, one on each line, which keeps their passwords out of\n"
       "the command line. They come after those of --store.\n"
-      "Exit status: 0 after SIGTERM or SIGINT, 2 bad input, 3 any other failure.");
+      "A SHARE is 0.25 or 25%, and a TIME such as 90s or 1h30m.\n"
+      "Exit status: 0 after SIGTERM or SIGINT, 2 bad input, 3 any other failure, such as pages\n"
+      "still unstored after --stop-timeout or a second signal.");
   ASSIGN_OR_RETURN(const bool proceed, flags.Parse());
   if (!proceed) return std::nullopt;
 

@@ -4,7 +4,7 @@
 
 namespace kvtier::tools::status {
 
-// See docs/server.md.
+// See docs/monitor.md.
 extern const Subcommand kCommand;
 
 }  // namespace kvtier::tools::status

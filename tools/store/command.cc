@@ -84,9 +84,13 @@ absl::StatusOr<ExitStatus> Survey(Flags& flags, bool verify) {
   std::string url;
   flags.AddText("URL", "", url, "file:///DIR or redis://HOST:PORT, with any of the store's options")
       .Required();
-  flags.SetFooter(absl::StrCat("It changes nothing, and the store may be in use.\n",
-                               "Exit status: 0 success, ", verify ? "1 damage, " : "",
-                               "2 bad input, 3 the store could not be read."));
+  flags.SetFooter(absl::StrCat(
+      "It changes nothing, and the store may be in use; pages that come or go meanwhile may be\n"
+      "left out. A file that a killed writer had only begun counts as damaged until the next "
+      "writer\n"
+      "deletes it. The JSON's keys follow StoreReport in kvtier/store_report.h.\n",
+      "Exit status: 0 success, ", verify ? "1 damage, " : "",
+      "2 bad input, 3 the store could not be read."));
   ASSIGN_OR_RETURN(const bool proceed, flags.Parse());
   if (!proceed) return kSuccess;
 

@@ -4,7 +4,7 @@
 
 namespace kvtier::tools::store {
 
-// See docs/command.md.
+// See docs/storage.md.
 extern const Subcommand kInspect;
 extern const Subcommand kVerify;
 

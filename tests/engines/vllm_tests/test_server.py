@@ -1,8 +1,7 @@
-"""`vllm serve` with the documented flags, two worker processes and a real model."""
+"""`vllm serve` with each of the manual's command lines, two worker processes and a real model."""
 
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -17,27 +16,38 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from kvtier.engines import _options
+from kvtier.engines.vllm._options import _KNOWN
+
+sys.path.append(str(Path(__file__).parents[2] / "python"))
+import manual
+
 MODEL = "distilbert/distilgpt2"
 HERE = Path(__file__).parent
 CHUNKS = (64 << 20) // (6 * 16 * 768 * 2 * 4)
 
 
-def documented_flag(name, **changes):
-    manual = (HERE.parents[2] / "docs/engines.md").read_text()
-    flags = re.findall(r"--kv-transfer-config '(.*?)'", manual, re.DOTALL)
-    config = json.loads(next(flag for flag in flags if name in flag))
-    assert changes.keys() <= config["kv_connector_extra_config"].keys()
-    config["kv_connector_extra_config"] |= changes
-    return json.dumps(config)
+def with_small_pool(command, serve):
+    """The command's flags, with 64 MiB for pages."""
+    flags = command.words[3:]
+    place = flags.index("--kv-transfer-config") + 1
+    config = json.loads(flags[place])
+    options = config["kv_connector_extra_config"]
+    if "server" in options:
+        options["server"] = serve("64MiB").socket
+    else:
+        options["cpu_bytes_to_use"] = "64MiB"
+    flags[place] = json.dumps(config)
+    return flags
 
 
 @contextmanager
-def serving(flag, tmp_path):
+def serving(flags, variables, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         *(Path(sys.executable).with_name("vllm"), "serve", MODEL),
-        *("--host", "127.0.0.1", "--port", str(port), "--kv-transfer-config", flag),
+        *("--host", "127.0.0.1", "--port", str(port), *flags),
         *("--worker-cls", "real_model_worker.RealModelWorker", "--tensor-parallel-size", "2"),
         *("--max-model-len", "192", "--num-gpu-blocks-override", "13", "--dtype", "float32"),
         *("--block-size", "16", "--enable-prompt-tokens-details", "--shutdown-timeout", "60"),
@@ -47,7 +57,7 @@ def serving(flag, tmp_path):
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
-            env=os.environ | {"PYTHONPATH": path},
+            env=os.environ | variables | {"PYTHONPATH": path},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -107,19 +117,21 @@ def cached_tokens(url, cases):
 
 
 @pytest.mark.download
-def test_replies_from_the_specs_pools_are_those_of_the_model(cases, tmp_path):
-    with serving(documented_flag("KvtierSpec", cpu_bytes_to_use=64 << 20), tmp_path) as url:
-        assert cached_tokens(url, 2 * cases) == [0, 0, 160, 160]
-        assert metric(url, "vllm:external_prefix_cache_hits_total") >= 2 * 144
-        assert metric(url, "vllm:kv_offload_kvtier_chunks") == CHUNKS
-
-
-@pytest.mark.download
-def test_replies_from_a_server_are_those_of_the_model_after_a_restart(cases, serve, tmp_path):
-    flag = documented_flag("KvtierConnector", server=serve("64MiB").socket)
-    for first_time in ([0, 0], [160, 160]):
-        with serving(flag, tmp_path) as url:
+@pytest.mark.parametrize("command", manual.engine_commands("vllm"))
+def test_replies_are_the_models_and_a_server_outlasts_a_restart(command, cases, serve, tmp_path):
+    flags = with_small_pool(command, serve)
+    for first_time in ([0, 0], [160, 160]) if '"server"' in command.text else ([0, 0],):
+        with serving(flags, command.variables, tmp_path) as url:
             assert cached_tokens(url, 2 * cases) == [*first_time, 160, 160]
-            ways = (metric(url, f"vllm:kv_offload_{way}_bytes_total") for way in ("load", "store"))
-            assert metric(url, "vllm:kv_offload_total_bytes_total") == sum(ways) > 0
+            assert metric(url, "vllm:external_prefix_cache_hits_total") >= 2 * 144
             assert metric(url, "vllm:kv_offload_kvtier_chunks") == CHUNKS
+            if "KvtierConnector" in command.text:
+                ways = [f"vllm:kv_offload_{way}_bytes_total" for way in ("load", "store")]
+                moved = sum(metric(url, way) for way in ways)
+                assert metric(url, "vllm:kv_offload_total_bytes_total") == moved > 0
+
+
+def test_the_manual_lists_every_option():
+    in_prose = {"access_mode", "self_describing_kv_events", "spec_module_path", "spec_name"}
+    known = {*_KNOWN, *_options.SHARING, "kv_load_failure_policy"}
+    assert manual.options_table("vllm.md") == known - in_prose

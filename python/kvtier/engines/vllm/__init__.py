@@ -1,4 +1,4 @@
-"""kvtier as vLLM's host tier. docs/engines.md has the command lines."""
+"""kvtier as vLLM's host tier. docs/vllm.md has the command lines."""
 
 import contextlib
 import importlib

@@ -1,0 +1,24 @@
+"""The manual's commands that test_docs.py does not run, by how they start. Bash parses them all."""
+
+# Pages whose commands have a test of their own.
+PAGES_RUN_BY = {
+    "docs/install.md": "scripts/test-package",
+}
+
+# Commands that build, and what runs them.
+RUN_BY = {
+    "scripts/test": ".ci/run",
+    "pip install .": "scripts/test-engines",
+}
+
+# Their own parsers read their flags.
+PARSED = {
+    "kvtier-bench": "measures for minutes, mostly on a GPU",
+    "python benchmarks/engines/": "needs a GPU; scripts/test-engines runs each briefly without one",
+}
+
+NOT_RUN = {
+    "scripts/demo": "builds, and then is kvtier replay",
+    "./run-tests": "is in the bundle for a GPU machine",
+    "bin/kvtier-": "is in the bundle for a GPU machine",
+}
