@@ -14,16 +14,28 @@ namespace kvtier {
 class HostCache;
 
 // The order of host memory, for L layers, G pages of P tokens, and N = G * P slots. [K,V] stands
-// for a layer's planes, however many it has. The last three are byte-compatible with SGLang.
+// for a layer's planes, however many it has. The middle three are byte-compatible with SGLang.
 enum class HostLayout {
   kPageMajor,        // [G][L][K,V][P][row]
   kLayerFirst,       // [K,V][L][N][row]
   kPageFirst,        // [K,V][N][L][row]; only for planes with token rows
   kPageFirstDirect,  // [K,V][G][L][P][row]
+  // Whole pages of bf16, packed without loss so that a transfer moves 77% of their bytes. Key,
+  // value and latent planes of 2 KiB a page or more are packed, and the others carried as they are.
+  // Values that do not pack, such as random bits, cost only time. Only transfers can read such a
+  // page.
+  //
+  // Transfers move whole pages, and not by CopyPath::kDirect. The device pool's pages must have no
+  // gaps between their rows, and start on multiples of 16 bytes.
+  kPacked,
 };
 
-// "page_major", "layer_first", "page_first" or "page_first_direct".
+// "page_major", "layer_first", "page_first", "page_first_direct" or "packed".
 const char* HostLayoutName(HostLayout layout);
+
+// The bytes of a page in kPacked, in host memory and in a store: up to 2% more than the geometry's.
+// InvalidArgument if it has nothing to pack, or a plane whose page is no multiple of 16 bytes.
+absl::StatusOr<int64_t> PackedPageBytes(const KvGeometry& geometry);
 
 struct HostPoolOptions {
   // The size: set exactly one. `ratio` multiplies the device pool's pages. `bytes` is rounded down
@@ -41,8 +53,8 @@ struct HostPoolOptions {
 class HostPool : public Pool {
  public:
   // Allocates zeroed memory on the device's NUMA node. A size that the machine or its container
-  // cannot hold is refused before anything is pinned. In kPageMajor, pages of 64 KiB or more are
-  // padded to a multiple of 4 KiB, so that disks can read straight into them.
+  // cannot hold is refused before anything is pinned. In kPageMajor and kPacked, pages of 64 KiB or
+  // more are padded to a multiple of 4 KiB, so that disks can read straight into them.
   static absl::StatusOr<HostPool> Create(const DevicePool& device_pool,
                                          const HostPoolOptions& options);
 
@@ -54,17 +66,18 @@ class HostPool : public Pool {
                                          void* buffer, int64_t pages,
                                          std::shared_ptr<void> owner = nullptr);
 
-  // Maps and pins the pool of a HostCache, in kPageMajor. The device pool's page lies `offset`
-  // bytes into each of the cache's, so that shards can lie side by side. A TransferEngine takes the
-  // cache's page ids for it, in host memory. The cache hands them out, so Allocate and KvCache
-  // refuse this pool.
+  // Maps and pins the pool of a HostCache, in kPageMajor or kPacked. The device pool's page lies
+  // `offset` bytes into each of the cache's, so that shards can lie side by side. A TransferEngine
+  // takes the cache's page ids for it, in host memory. The cache hands them out, so Allocate and
+  // KvCache refuse this pool.
   //
   // If the server dies, the transfers that are queued end with the right bytes, and its memory is
   // then given back. Later ones get Unavailable until the next server's has been pinned, and so do
   // ids from before. pages() stays as it was at first, and planes() must not be read without a
   // server.
   static absl::StatusOr<HostPool> Attach(const DevicePool& device_pool, const HostCache& cache,
-                                         int64_t offset = 0);
+                                         int64_t offset = 0,
+                                         HostLayout layout = HostLayout::kPageMajor);
 
   // For an attached pool: keeps the memory of the pages `ids` pinned until the result is dropped,
   // so that their transfers can still begin if the server dies meanwhile. The next server needs

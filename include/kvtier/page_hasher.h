@@ -52,6 +52,10 @@ class PageHasher {
   static absl::StatusOr<PageHasher> Create(const ModelIdentity& identity,
                                            const ModelGeometry& model);
 
+  // The keys for when the host pages of that layer group are in HostLayout::kPacked. They never
+  // equal this hasher's. KvCache applies it for each of its packed groups, in ascending order.
+  absl::StatusOr<PageHasher> WithPackedPages(int group = 0) const;
+
   // One key for each full page of a request's `tokens`.
   absl::StatusOr<std::vector<PageKey>> Keys(absl::Span<const Token> tokens,
                                             const RequestScope& scope = {}) const;

@@ -43,9 +43,10 @@ class Pool {
   // The memory that the pages take, padding between them included.
   int64_t bytes() const;
 
-  // One view for each of the geometry's planes, valid while the pool lives.
+  // One view for each of the geometry's planes, valid while the pool lives. In a packed host pool
+  // they say only where a plane's packed bytes start.
   absl::Span<const PlaneView> planes() const;
-  // The first plane of `layer` with that role.
+  // The first plane of `layer` with that role. FailedPrecondition for a packed host pool.
   absl::StatusOr<PlaneView> View(int layer, PlaneRole role) const;
 
   // Takes `count` pages, in runs as long as there are, and orders `stream` behind their last use.

@@ -45,7 +45,8 @@ struct TransferReport {
 };
 
 struct TransferEngineOptions {
-  // Device memory for the staging ring, both directions together: 4 KiB to 1 GiB.
+  // Device memory for the staging ring, both directions together: 4 KiB to 1 GiB, and at least 40
+  // KiB for a packed host pool.
   int64_t staging_bytes = 56 * kMiB;
   CopyPath path = CopyPath::kAuto;
   // The most thread blocks in one of the engine's kernels. 0 leaves the choice to the engine.
@@ -55,7 +56,7 @@ struct TransferEngineOptions {
   std::function<void(const TransferReport&)> observer;
 };
 
-// Totals for one direction since the engine was created.
+// Totals for one direction since the engine was created. Bytes are counted unpacked.
 struct LaneStats {
   int64_t transfers = 0;
   int64_t failed_transfers = 0;
@@ -84,7 +85,7 @@ struct TransferStats {
 // A transfer runs behind what `stream` holds at the call, and behind earlier transfers in its
 // direction. Nothing else orders it, and `stream` does not wait for it until told to. Entry i of
 // one list pairs with entry i of the other, in any order. Slots need not fill their pages unless
-// a plane has no token rows.
+// a plane has no token rows or the host pool is packed.
 //
 // A call queues all its work and returns. It blocks only while its direction has 1,024 transfers
 // or 4 MiB of index lists pending, or while the driver's own queue is full. It refuses a stream
@@ -92,8 +93,9 @@ struct TransferStats {
 //
 // Bad input is refused and changes nothing. Lists in device memory are checked there: a pair with
 // an index out of range is skipped, and the transfer ends with OutOfRange. A destination that such
-// a list names twice gets bytes from either source. If the device fails during a call, the call
-// waits for what it has queued and returns the error; the destination is then undefined.
+// a list names twice gets bytes from either source, or in a packed pool any bytes. If the device
+// fails during a call, the call waits for what it has queued and returns the error; the destination
+// is then undefined.
 //
 // Copies share the engine, which keeps both pools. Thread-safe. Dropping the last copy waits for
 // the whole device, which CUDA forbids while any of its streams is being captured.

@@ -113,10 +113,12 @@ nb::object Page(const PyHostCache& self, HostPageId id) {
   return nb::steal(view);
 }
 
-PyHostPool Attach(const PyHostCache& self, const PyDevicePool& device_pool, nb::handle offset) {
+PyHostPool Attach(const PyHostCache& self, const PyDevicePool& device_pool, nb::handle offset,
+                  const std::string& layout) {
   return PyHostPool(Interruptibly([cache = *self.Get(), offset = ReadBytes("offset", offset),
+                                   layout = ReadHostLayout(layout),
                                    pool = std::get<DevicePool>(device_pool.Get()->value)] {
-    return HostPool::Attach(pool, cache, offset);
+    return HostPool::Attach(pool, cache, offset, layout);
   }));
 }
 
@@ -220,7 +222,8 @@ void BindHostCache(nb::module_& module) {
              return ToRecord(Plainly(self, std::mem_fn(&HostCache::TakeEvents)));
            })
       .def("page", Page, "id"_a)
-      .def("host_pool", Attach, "device_pool"_a, nb::kw_only(), "offset"_a = 0);
+      .def("host_pool", Attach, "device_pool"_a, nb::kw_only(), "offset"_a = 0,
+           "layout"_a = "page_major");
 }
 
 }  // namespace kvtier::python

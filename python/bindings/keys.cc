@@ -122,6 +122,10 @@ void BindKeys(nb::module_& module) {
           },
           "identity"_a, "geometry"_a)
       .def(
+          "with_packed_pages",
+          [](const PageHasher& self, int group) { return Check(self.WithPackedPages(group)); },
+          "group"_a = 0)
+      .def(
           "keys",
           [](const PageHasher& self, nb::handle tokens, nb::handle scope) {
             return KeyList(Check(self.Keys(ReadInt32s("tokens", tokens), ReadScope(scope))));

@@ -17,11 +17,6 @@ using nb::literals::operator""_a;
 const std::initializer_list<const char*> kRoles = {"key", "value", "latent", "other"};
 const std::initializer_list<const char*> kDeviceLayouts = {"token_major", "head_major", "blocked"};
 
-HostLayout ReadHostLayout(const std::string& layout) {
-  return static_cast<HostLayout>(
-      Choose("layout", layout, {"page_major", "layer_first", "page_first", "page_first_direct"}));
-}
-
 std::vector<PlaneSpec> ReadPlanes(nb::handle planes) {
   std::vector<PlaneSpec> specs;
   for (const nb::handle plane : ReadItems("planes", planes)) {
@@ -140,6 +135,10 @@ nb::tuple LendLayer(const PyPool& self, int layer) {
   const KvGeometry& geometry = pool.geometry();
   if (layer < 0 || layer >= geometry.layers()) {
     Refuse("layer is ", layer, "; it must be from 0 to ", geometry.layers() - 1);
+  }
+  const auto* host_pool = std::get_if<HostPool>(&held->value);
+  if (host_pool != nullptr && host_pool->layout() == HostLayout::kPacked) {
+    Check(absl::FailedPreconditionError("the pool is packed; load its pages to read them"));
   }
   const nb::capsule owner(new std::shared_ptr(held), [](void* owned) noexcept {
     delete static_cast<std::shared_ptr<EitherPool>*>(owned);
@@ -304,6 +303,9 @@ void BindDevicePool(nb::module_& module) {
 }
 
 void BindHostPool(nb::module_& module) {
+  module.def(
+      "packed_page_bytes",
+      [](const KvGeometry& geometry) { return Check(PackedPageBytes(geometry)); }, "geometry"_a);
   using PyHostPin = Handle<std::shared_ptr<void>, Closing::kQuick>;
   const nb::class_<PyHostPin, AnyHandle> pin(module, "HostPin");
   nb::class_<PyHostPool, PyPool>(module, "HostPool")
@@ -341,7 +343,10 @@ void BindHostPool(nb::module_& module) {
             tensor.ExpectOn(kHost);
             tensor.ExpectWritable();
             const int64_t bytes = tensor.Elements() * tensor.bytes();
-            const int64_t page_bytes = held->pool().geometry().page_bytes();
+            const KvGeometry& geometry = held->pool().geometry();
+            const int64_t page_bytes = layout == HostLayout::kPacked
+                                           ? Check(PackedPageBytes(geometry))
+                                           : geometry.page_bytes();
             if (!tensor.IsContiguous() || bytes == 0 || bytes % page_bytes != 0) {
               tensor.Refuse(
                   absl::StrCat("it must be contiguous whole pages of ", page_bytes, " bytes"));
@@ -375,6 +380,12 @@ DType ReadDType(nb::handle dtype, const char* argument) {
   const std::string name(absl::StripPrefix(nb::str(dtype).c_str(), "torch."));
   return static_cast<DType>(
       Choose(argument, name, {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"}));
+}
+
+HostLayout ReadHostLayout(const std::string& layout) {
+  return static_cast<HostLayout>(
+      Choose("layout", layout,
+             {"page_major", "layer_first", "page_first", "page_first_direct", "packed"}));
 }
 
 void BindPools(nb::module_& module) {

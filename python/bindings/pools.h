@@ -48,6 +48,7 @@ struct DeviceTransfer {
 using PyTransfer = Handle<DeviceTransfer, Closing::kQuick>;
 
 DType ReadDType(nb::handle dtype, const char* argument = "dtype");
+HostLayout ReadHostLayout(const std::string& layout);
 TransferEngineOptions ReadTransferOptions(nb::handle staging_bytes, const std::string& path,
                                           int max_kernel_blocks);
 nb::object ToRecord(const TransferStats& stats);

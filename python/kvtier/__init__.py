@@ -24,6 +24,7 @@ from kvtier._core import (
     devices,
     open_disk_store,
     open_store,
+    packed_page_bytes,
     stack_stores,
 )
 from kvtier._errors import (
@@ -114,6 +115,7 @@ __all__ = [
     "devices",
     "open_disk_store",
     "open_store",
+    "packed_page_bytes",
     "read_model_config",
     "stack_stores",
 ]

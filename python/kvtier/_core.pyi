@@ -49,7 +49,9 @@ _Scale: TypeAlias = _Tensor | float | None
 _Stream: TypeAlias = Stream | _CudaStream | int | None
 _Device: TypeAlias = str | torch.device
 _DType: TypeAlias = str | torch.dtype
-_HostLayout: TypeAlias = Literal["page_major", "layer_first", "page_first", "page_first_direct"]
+_HostLayout: TypeAlias = Literal[
+    "page_major", "layer_first", "page_first", "page_first_direct", "packed"
+]
 _Server: TypeAlias = str | bytes | os.PathLike[str] | PrivateServer
 _Path: TypeAlias = Literal["auto", "direct", "staged", "mapped"]
 _Unit: TypeAlias = Literal["pages", "slots"]
@@ -273,6 +275,14 @@ class DevicePool(Pool):
         Keeps their memory for as long as the pool lives. It must not be resized meanwhile.
         """
 
+def packed_page_bytes(geometry: KvGeometry) -> int:
+    """The bytes of a page in the "packed" host layout: up to 2% more than the geometry's.
+
+    Key, value and latent planes of bf16 with 2 KiB a page or more are packed, and the others are
+    carried as they are. Raises InvalidArgumentError if there is nothing to pack, or a plane's page
+    is no multiple of 16 bytes.
+    """
+
 class HostPin(Closable):
     """Keeps a server's memory pinned, even once the server has died. Closing it never waits."""
 
@@ -287,7 +297,11 @@ class HostPool(Pool):
         layout: _HostLayout = "page_major",
         ranks_on_machine: int = 1,
     ) -> None:
-        """Blocks to allocate zeroed, pinned memory. Set one of `ratio`, `bytes` and `pages`."""
+        """Blocks to allocate zeroed, pinned memory. Set one of `ratio`, `bytes` and `pages`.
+
+        The "packed" layout holds bf16 pages so that a transfer moves 77% of their bytes, without
+        loss. It moves whole pages only, and has no `layer` to read.
+        """
     @staticmethod
     def borrow(device_pool: DevicePool, tensors: Iterable[_Tensor]) -> HostPool:
         """Uses one CPU tensor for each plane, and pins what is not pinned yet.
@@ -392,6 +406,11 @@ class PageHasher:
         self, digests: Iterable[bytes | str], *, scope: RequestScope | None = None
     ) -> list[bytes]:
         """Keys from an engine's own digest of each page, of any length."""
+    def with_packed_pages(self, group: int = 0) -> PageHasher:
+        """The keys for when that layer group's host pages are packed. They never equal this one's.
+
+        KvCache applies it for each of its packed groups, in ascending order.
+        """
 
 class PageIndex:
     """Maps any 32-byte keys to the page ids of one tier, and decides what to evict.
@@ -503,8 +522,17 @@ class HostCache(Closable):
         """Pages that this cache published or touched, and their removal. Needs `max_events`."""
     def page(self, id: int) -> memoryview:
         """The writable bytes of a held or reserved page. The view keeps the pool mapped."""
-    def host_pool(self, device_pool: DevicePool, *, offset: _Size = 0) -> HostPool:
-        """Blocks to pin the pool, for a TransferEngine, with the shard at `offset` in each page."""
+    def host_pool(
+        self,
+        device_pool: DevicePool,
+        *,
+        offset: _Size = 0,
+        layout: Literal["page_major", "packed"] = "page_major",
+    ) -> HostPool:
+        """Blocks to pin the pool, for a TransferEngine, with the shard at `offset` in each page.
+
+        A packed shard takes `packed_page_bytes`, and needs keys `with_packed_pages`.
+        """
 
 class PageStore(Closable):
     """Pages of bytes under keys of up to 64 bytes. A miss is False, and other failures raise.

@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "core/access.h"
 #include "core/status.h"
+#include "host_pool/host_layout.h"
 #include "runtime/pool_state.h"
 #include "storage/built_in_store.h"
 #include "storage/stacked_store.h"
@@ -56,10 +57,20 @@ KvCacheOptions OptionsFor(const HostPool& host, absl::Span<const GroupPools> poo
   return options;
 }
 
+absl::StatusOr<PageHasher> HasherFor(const ModelIdentity& identity, const ModelGeometry& model,
+                                     absl::Span<const GroupPools> pools) {
+  KVTIER_ASSIGN_OR_RETURN(PageHasher hasher, PageHasher::Create(identity, model));
+  for (int group = 0; group < std::ssize(pools); ++group) {
+    if (pools[group].host.layout() != HostLayout::kPacked) continue;
+    KVTIER_ASSIGN_OR_RETURN(hasher, hasher.WithPackedPages(group));
+  }
+  return hasher;
+}
+
 void DescribePools(absl::Span<const GroupPools> pools, PageStore& store) {
   std::vector<BuiltInStore::Pool> sizes;
   for (const auto& [device, host] : pools) {
-    sizes.push_back({host.geometry().page_bytes(), host.pages()});
+    sizes.push_back({HostPageBytes(host.layout(), host.geometry()), host.pages()});
   }
   for (PageStore* level : LevelsOf(store)) {
     if (auto* built_in = dynamic_cast<BuiltInStore*>(level)) built_in->ExpectPagesOf(sizes);
@@ -89,7 +100,7 @@ absl::StatusOr<std::shared_ptr<CacheState>> CacheState::Create(const ModelGeomet
         "each other's pages");
   }
   KVTIER_RETURN_IF_ERROR(CheckPools(model, pools));
-  KVTIER_ASSIGN_OR_RETURN(const PageHasher hasher, PageHasher::Create(options.identity, model));
+  KVTIER_ASSIGN_OR_RETURN(const PageHasher hasher, HasherFor(options.identity, model, pools));
   std::shared_ptr<CacheState> cache(new CacheState(model, pools, options, hasher));
   KVTIER_ASSIGN_OR_RETURN(cache->link_,
                           DeviceLink::Create(cache->mutex_, pools[0].device.device()));
@@ -197,7 +208,7 @@ absl::Status CacheState::SetWeightsVersion(const std::string& version) {
   if (version == identity_.weights_version) return absl::OkStatus();
   ModelIdentity identity = identity_;
   identity.weights_version = version;
-  KVTIER_ASSIGN_OR_RETURN(version_.hasher, PageHasher::Create(identity, model_));
+  KVTIER_ASSIGN_OR_RETURN(version_.hasher, HasherFor(identity, model_, pools_));
   identity_ = std::move(identity);
   ++version_.generation;
   for (const auto& group : groups_) {

@@ -6,6 +6,7 @@
 #include "core/access.h"
 #include "core/latency.h"
 #include "core/status.h"
+#include "host_pool/host_layout.h"
 #include "runtime/pool_state.h"
 
 namespace kvtier::internal {
@@ -14,13 +15,13 @@ namespace {
 PageAllocator& AllocatorOf(const Pool& pool) { return Access::Impl(pool)->allocator; }
 
 absl::StatusOr<PageMemory> WholePagesOf(const HostPool& pool) {
-  if (pool.layout() != HostLayout::kPageMajor) {
+  if (!HasWholePages(pool.layout())) {
     return InvalidArgument("the host pool's layout is ",
                            pool.layout() ? HostLayoutName(*pool.layout()) : "the engine's own",
-                           "; a store needs page_major");
+                           "; a store needs page_major or packed");
   }
   const PlaneView& first = pool.planes().front();
-  return PageMemory{first.base, first.page_stride, pool.geometry().page_bytes()};
+  return PageMemory{first.base, first.page_stride, HostPageBytes(pool.layout(), pool.geometry())};
 }
 
 KeyOrigin KeysOf(const LayerGroup& spec) {

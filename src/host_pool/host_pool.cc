@@ -112,8 +112,10 @@ absl::StatusOr<HostPool> HostPool::Borrow(const DevicePool& device_pool, HostLay
   KVTIER_RETURN_IF_ERROR(internal::CheckLayout(layout, geometry));
   KVTIER_RETURN_IF_ERROR(internal::CheckPageCount(geometry, pages));
   if (buffer == nullptr) return internal::InvalidArgument("buffer is null");
+  KVTIER_RETURN_IF_ERROR(
+      internal::CheckAligned(layout, "buffer's address", reinterpret_cast<uint64_t>(buffer)));
   return internal::WrapBuffer(device_pool, layout, static_cast<std::byte*>(buffer), pages,
-                              geometry.page_bytes(), std::move(owner),
+                              internal::HostPageBytes(layout, geometry), std::move(owner),
                               internal::HostEnvironment().max_piece_bytes);
 }
 

@@ -20,6 +20,8 @@ struct HostPoolState final : PoolState {
         pinning(std::move(pinning)),
         tenancy(tenancy) {}
 
+  bool packed() const override { return layout == HostLayout::kPacked; }
+
   const std::optional<HostLayout> layout;
   const Pinning pinning;
   // For a server's pool, in place of `pinning`. The memory's owner keeps it.

@@ -140,6 +140,17 @@ absl::StatusOr<PageHasher> PageHasher::Create(const ModelIdentity& identity,
   return PageHasher(root, model.page_size());
 }
 
+absl::StatusOr<PageHasher> PageHasher::WithPackedPages(int group) const {
+  KVTIER_RETURN_IF_ERROR(CheckRange("group", group, 0, kMaxInt));
+  FieldHasher hasher;
+  hasher.Add('K', "kvtier packed page 1");
+  hasher.Add('O', root_);
+  hasher.Add('U', {group});
+  PageKey root;
+  KVTIER_RETURN_IF_ERROR(hasher.Finish(root));
+  return PageHasher(root, page_size_);
+}
+
 absl::StatusOr<std::vector<PageKey>> PageHasher::Keys(absl::Span<const Token> tokens,
                                                       const RequestScope& scope) const {
   std::vector<PageKey> keys;

@@ -6,6 +6,7 @@ target_sources(kvtier PRIVATE
   cpu/cpu_backend.cc
   cpu/cpu_cache_kernels.cc
   cpu/cpu_move.cc
+  cpu/cpu_packed_move.cc
   cpu/scheduler.cc)
 
 if(KVTIER_HAVE_CUDA)
@@ -13,6 +14,7 @@ if(KVTIER_HAVE_CUDA)
     cuda/cuda_backend.cc
     cuda/cuda_context.cc
     cuda/move_kernel.cu
+    cuda/packed_move_kernel.cu
     cuda/page_copy_kernel.cu
     cuda/slot_kernels.cu
     cuda/slot_lookup_kernel.cu)

@@ -18,11 +18,18 @@ struct StripSide {
   int64_t token_stride = 0;
 };
 
+// From a packed plane's head in a host page to its tails and to its marks, in bytes.
+struct Spill {
+  int64_t tails = 0;
+  int64_t marks = 0;
+};
+
 // One plane as a move sees it.
 struct Strip {
   StripSide device;
   StripSide host;
   StripSide staged;  // `base` is an offset into MoveArgs::staging
+  Spill spill{};
 };
 
 // How an item's number becomes a page and a token.
@@ -47,6 +54,9 @@ struct MoveArgs {
   bool to_device = false;
   // True if neighbouring strips, and not neighbouring items, are neighbours in host memory.
   bool strips_adjacent = false;
+  // True if the host pool and the staging ring hold the fragments packed: see packed_move.h. Items
+  // are then pages, and `fragment_bytes` and `column` count bytes on the device.
+  bool packed = false;
   int32_t page_size = 1;
 
   const Strip* strips = nullptr;  // in device memory

@@ -115,6 +115,9 @@ int64_t Pool::bytes() const { return impl_->bytes; }
 absl::Span<const PlaneView> Pool::planes() const { return impl_->memory.planes; }
 
 absl::StatusOr<PlaneView> Pool::View(int layer, PlaneRole role) const {
+  if (impl_->packed()) {
+    return absl::FailedPreconditionError("the pool is packed; load its pages to read them");
+  }
   KVTIER_RETURN_IF_ERROR(internal::CheckRange("layer", layer, 0, geometry().layers() - 1));
   const absl::Span<const PlaneSpec> specs = geometry().planes();
   for (size_t i = 0; i < specs.size(); ++i) {

@@ -19,6 +19,8 @@ struct PoolState {
   virtual ~PoolState();
 
   Backend& backend() const;
+  // If so, `memory` has no rows that could be read.
+  virtual bool packed() const { return false; }
 
   const Device device;
   const KvGeometry geometry;

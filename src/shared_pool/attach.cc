@@ -15,24 +15,33 @@
 namespace kvtier {
 
 absl::StatusOr<HostPool> HostPool::Attach(const DevicePool& device_pool, const HostCache& cache,
-                                          int64_t offset) {
+                                          int64_t offset, HostLayout layout) {
   const KvGeometry& geometry = device_pool.geometry();
-  if (offset < 0 || offset > cache.page_bytes() - geometry.page_bytes()) {
-    return internal::InvalidArgument(
-        "offset is ", offset, ", and the device pool's pages have ", geometry.page_bytes(),
-        " bytes; they must lie within the cache's pages of ", cache.page_bytes());
+  if (!internal::HasWholePages(layout)) {
+    return internal::InvalidArgument("layout is ", HostLayoutName(layout),
+                                     "; a server's pool needs page_major or packed");
   }
+  KVTIER_RETURN_IF_ERROR(internal::CheckLayout(layout, geometry));
+  const int64_t page_bytes = internal::HostPageBytes(layout, geometry);
+  if (offset < 0 || offset > cache.page_bytes() - page_bytes) {
+    return internal::InvalidArgument(
+        "offset is ", offset, ", and the device pool's pages have ", page_bytes,
+        layout == HostLayout::kPacked ? " bytes when packed" : " bytes",
+        "; they must lie within the cache's pages of ", cache.page_bytes());
+  }
+  KVTIER_RETURN_IF_ERROR(internal::CheckAligned(layout, "offset", offset));
+  KVTIER_RETURN_IF_ERROR(
+      internal::CheckAligned(layout, "the cache's page_bytes", cache.page_bytes()));
   KVTIER_ASSIGN_OR_RETURN(const std::shared_ptr<internal::ServerTenancy> tenancy,
                           internal::ServerTenancy::Create(device_pool.device(), geometry,
                                                           internal::Access::Impl(cache)));
   KVTIER_ASSIGN_OR_RETURN(const auto term, tenancy->Enter());
-  BorrowedMemory memory = {
-      internal::LayOut(HostLayout::kPageMajor, geometry, tenancy->base() + offset, term->pages,
-                       internal::PageStride(cache.page_bytes())),
-      term->pages, tenancy};
-  return HostPool(std::make_shared<internal::HostPoolState>(
-      device_pool, std::move(memory), term->pages * geometry.page_bytes(), HostLayout::kPageMajor,
-      internal::Pinning(), tenancy.get()));
+  BorrowedMemory memory = {internal::LayOut(layout, geometry, tenancy->base() + offset, term->pages,
+                                            internal::PageStride(cache.page_bytes())),
+                           term->pages, tenancy};
+  return HostPool(std::make_shared<internal::HostPoolState>(device_pool, std::move(memory),
+                                                            term->pages * page_bytes, layout,
+                                                            internal::Pinning(), tenancy.get()));
 }
 
 absl::StatusOr<std::shared_ptr<void>> HostPool::KeepPinned(absl::Span<const int64_t> ids) const {

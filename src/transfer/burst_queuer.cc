@@ -11,6 +11,7 @@ namespace {
 
 int BlocksFor(const MoveArgs& args) {
   if (args.staging != nullptr) return kStagedBlocks;
+  if (args.packed) return kPackedMappedBlocks;
   return args.fragment_bytes > kShortFragmentBytes ? kMappedBlocks : 2 * kMappedBlocks;
 }
 

@@ -18,7 +18,7 @@ struct Launch {
 // One turn on the link. A staged burst fills one staging buffer, and drains it.
 struct Burst {
   CopyPath path = CopyPath::kMapped;
-  int64_t bytes = 0;
+  int64_t bytes = 0;  // unpacked
   std::vector<DmaCopy> copies;
   std::vector<Launch> launches;
   // If not 0, the layers below it have arrived once this burst and those before it have ended.

@@ -28,7 +28,7 @@ std::optional<Route> RouteOn(CopyPath candidate, const Topology& topology, Direc
                              const CheckedLists& lists, CopyPath path, int64_t burst_bytes) {
   if ((path != CopyPath::kAuto && path != candidate) ||
       (candidate != CopyPath::kMapped && !lists.host.in_host_memory()) ||
-      (candidate == CopyPath::kDirect && !lists.device.in_host_memory())) {
+      (candidate == CopyPath::kDirect && (!lists.device.in_host_memory() || topology.packed))) {
     return std::nullopt;
   }
   // With more runs than this the copies would be too short to be chosen, so listing them all would

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "core/arithmetic.h"
+#include "runtime/packed_format.h"
 
 namespace kvtier::internal {
 namespace {
@@ -16,6 +18,11 @@ uint64_t BitsOf(const StripSide& side, bool uses_tokens) {
 int32_t AlignmentOf(uint64_t bits) {
   bits |= 16;
   return static_cast<int32_t>(bits & -bits);
+}
+
+// What crosses the link of so many bytes on the device.
+int64_t OnLink(const PlanePair& plane, int64_t bytes) {
+  return plane.packed() ? packed::HeadBytes(bytes) : bytes;
 }
 
 MoveList MoveListOf(const CheckedList& list, const PoolShape& pool, int page_size,
@@ -87,6 +94,10 @@ int64_t Route::BytesOf(const PlanePair& plane, int tokens) const {
   return tokens == topology_.page_size ? plane.page_bytes : plane.page_bytes / topology_.page_size;
 }
 
+int64_t Route::UnpackedBytesOf(const PlanePair& plane, int tokens) const {
+  return plane.packed() ? plane.unpacked_bytes : BytesOf(plane, tokens);
+}
+
 int64_t Route::UnitStride(const StripSide& side) const {
   return unit_tokens_ == topology_.page_size ? side.page_stride : side.token_stride;
 }
@@ -106,16 +117,24 @@ std::vector<const PlanePair*> Route::PlanesOf(LayerRange layers) const {
   return planes;
 }
 
+// A bundle for each part of a plane whose unit is more than a burst holds.
+void Route::AddColumns(const PlanePair* const& plane, std::vector<Bundle>& bundles) const {
+  const int64_t bytes = UnpackedBytesOf(*plane, unit_tokens_);
+  const int64_t step = burst_bytes_ - (plane->packed() ? burst_bytes_ % packed::kSegmentBytes : 0);
+  for (int64_t column = 0; column < bytes; column += step) {
+    const int64_t part = std::min(step, bytes - column);
+    const int64_t on_link = OnLink(*plane, part);
+    bundles.push_back({{{{&plane, 1}, on_link}}, on_link, part, column, /*units_per_burst=*/1});
+  }
+}
+
 std::vector<Route::Bundle> Route::BundlesOf(const std::vector<const PlanePair*>& planes) const {
   std::vector<Bundle> bundles;
   bool open = false;  // whether the last bundle takes more planes
   for (const PlanePair* const& plane : planes) {
     const int64_t bytes = BytesOf(*plane, unit_tokens_);
     if (bytes > burst_bytes_) {
-      for (int64_t column = 0; column < bytes; column += burst_bytes_) {
-        const int64_t part = std::min(burst_bytes_, bytes - column);
-        bundles.push_back({{{{&plane, 1}, part}}, part, column});
-      }
+      AddColumns(plane, bundles);
       open = false;
       continue;
     }
@@ -130,9 +149,11 @@ std::vector<Route::Bundle> Route::BundlesOf(const std::vector<const PlanePair*>&
       open = true;
     }
     bundles.back().unit_bytes += bytes;
+    bundles.back().unpacked_bytes += UnpackedBytesOf(*plane, unit_tokens_);
   }
   for (Bundle& bundle : bundles) {
-    const int64_t most = bundle.column > 0 ? 1 : burst_bytes_ / bundle.unit_bytes;
+    if (bundle.units_per_burst != 0) continue;
+    const int64_t most = burst_bytes_ / bundle.unit_bytes;
     bundle.units_per_burst = DivideUp(units_, DivideUp(units_, most));
   }
   return bundles;
@@ -142,6 +163,7 @@ std::vector<Route::Bundle> Route::BundlesOf(const std::vector<const PlanePair*>&
 std::vector<Launch> Route::AddStrips(const Bundle& bundle, std::vector<Strip>& strips) const {
   struct SizedStrip {
     int64_t fragment_bytes;
+    bool packed;
     Strip strip;
   };
   std::vector<SizedStrip> sized;
@@ -149,16 +171,19 @@ std::vector<Launch> Route::AddStrips(const Bundle& bundle, std::vector<Strip>& s
   for (const Band& band : bundle.bands) {
     uint64_t offset = band_offset;
     for (const PlanePair* plane : band.planes) {
-      const int64_t fragment = std::min(BytesOf(*plane, item_tokens_), band.unit_bytes);
+      const int64_t fragment =
+          std::min(UnpackedBytesOf(*plane, item_tokens_), bundle.unpacked_bytes);
       sized.push_back(
-          {fragment, {plane->device, plane->host, {offset, band.unit_bytes, fragment}}});
+          {fragment,
+           plane->packed(),
+           {plane->device, plane->host, {offset, band.unit_bytes, fragment}, plane->spill}});
       offset += BytesOf(*plane, unit_tokens_);
     }
     band_offset += band.unit_bytes * bundle.units_per_burst;
   }
-  // The kernel takes one size of fragment at a time.
+  // The kernel takes one kind of fragment at a time.
   std::stable_sort(sized.begin(), sized.end(), [](const SizedStrip& a, const SizedStrip& b) {
-    return a.fragment_bytes < b.fragment_bytes;
+    return std::tie(a.packed, a.fragment_bytes) < std::tie(b.packed, b.fragment_bytes);
   });
 
   // A plane that is cut in columns moves one unit a burst, so its staged strides do not matter, and
@@ -168,13 +193,15 @@ std::vector<Launch> Route::AddStrips(const Bundle& bundle, std::vector<Strip>& s
   const int page_size = topology_.page_size;
   const bool by_token = item_tokens_ != page_size;
   std::vector<Launch> launches;
-  for (const auto& [fragment_bytes, strip] : sized) {
-    if (launches.empty() || launches.back().args.fragment_bytes != fragment_bytes) {
+  for (const auto& [fragment_bytes, is_packed, strip] : sized) {
+    if (launches.empty() || launches.back().args.fragment_bytes != fragment_bytes ||
+        launches.back().args.packed != is_packed) {
       launches.push_back(
           {static_cast<int32_t>(strips.size()),
            {.to_device = direction_ == Direction::kLoad,
             .strips_adjacent =
                 item_tokens_ == unit_tokens_ && bundle.bands.front().planes.size() > 1,
+            .packed = is_packed,
             .page_size = page_size,
             .fragment_bytes = static_cast<int32_t>(fragment_bytes),
             .column = bundle.column,
@@ -205,7 +232,7 @@ void Route::AppendCopies(const Bundle& bundle, const Run& run, int64_t staged_un
     const PlanePair& first = *band.planes.front();
     AppendCopy({.device = direct ? AddressOf(first.device, device) + bundle.column
                                  : band_offset + staged_unit * band.unit_bytes,
-                .host = AddressOf(first.host, host) + bundle.column,
+                .host = AddressOf(first.host, host) + OnLink(first, bundle.column),
                 .width = band.unit_bytes,
                 .rows = run.units,
                 .device_pitch = direct ? UnitStride(first.device) : band.unit_bytes,
@@ -244,8 +271,8 @@ void Route::AddBursts(LayerRange layers, Plan& plan) const {
     auto run = runs_.begin();
     for (int64_t first = 0; first < units_; first += bundle.units_per_burst) {
       const int64_t end = std::min(first + bundle.units_per_burst, units_);
-      Burst& burst =
-          plan.bursts.emplace_back(Burst{path_, (end - first) * bundle.unit_bytes, {}, launches});
+      Burst& burst = plan.bursts.emplace_back(
+          Burst{path_, (end - first) * bundle.unpacked_bytes, {}, launches});
       for (Launch& launch : burst.launches) {
         launch.args.first_item = static_cast<int32_t>(first * items_per_unit);
         launch.args.item_count = static_cast<int32_t>((end - first) * items_per_unit);

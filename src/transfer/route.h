@@ -51,6 +51,8 @@ class Route {
   struct Bundle {
     std::vector<Band> bands;
     int64_t unit_bytes = 0;
+    // `unit_bytes` cross the link. These two count on the device.
+    int64_t unpacked_bytes = 0;
     int64_t column = 0;
     int64_t units_per_burst = 0;
   };
@@ -61,7 +63,9 @@ class Route {
   // Stops once it has more than `max_runs`.
   void ListRuns(int64_t max_runs);
   int64_t BytesOf(const PlanePair& plane, int tokens) const;
+  int64_t UnpackedBytesOf(const PlanePair& plane, int tokens) const;
   int64_t UnitStride(const StripSide& side) const;
+  void AddColumns(const PlanePair* const& plane, std::vector<Bundle>& bundles) const;
   bool Continues(const Band& band, const PlanePair& plane) const;
   std::vector<const PlanePair*> PlanesOf(LayerRange layers) const;
   std::vector<Bundle> BundlesOf(const std::vector<const PlanePair*>& planes) const;

@@ -1,10 +1,13 @@
 #include "transfer/topology.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/access.h"
 #include "core/status.h"
 #include "host_pool/host_pool_state.h"
+#include "host_pool/packed_layout.h"
+#include "runtime/packed_format.h"
 
 namespace kvtier::internal {
 namespace {
@@ -41,6 +44,28 @@ AddressRange ExtentOf(const PoolState& pool) {
   return all;
 }
 
+// `topology.planes` are in the geometry's order.
+absl::Status PackPlanes(const KvGeometry& geometry, Topology& topology) {
+  if (!topology.device.contiguous_pages) {
+    return InvalidArgument(
+        "the host pool is packed, which needs a device pool with no gaps between the rows of a "
+        "page");
+  }
+  const PackedLayout layout = PackedLayout::Of(geometry);
+  for (size_t i = 0; i < layout.planes.size(); ++i) {
+    if (!layout.planes[i].packed) continue;
+    PlanePair& plane = topology.planes[i];
+    if ((plane.device.base | plane.device.page_stride) % packed::kDeviceAlignment != 0) {
+      return InvalidArgument(
+          "the host pool is packed, which needs the pages of the device pool's planes[", i,
+          "] to start on multiples of ", packed::kDeviceAlignment, " bytes");
+    }
+    plane.unpacked_bytes = std::exchange(plane.page_bytes, layout.planes[i].head_bytes);
+    plane.spill = layout.planes[i].spill;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Topology> Topology::Of(const DevicePool& device_pool, const HostPool& host_pool) {
@@ -58,6 +83,7 @@ absl::StatusOr<Topology> Topology::Of(const DevicePool& device_pool, const HostP
   Topology topology{
       .layers = geometry.layers(),
       .page_size = geometry.page_size(),
+      .packed = host_pool.layout() == HostLayout::kPacked,
       .device = ShapeOf(device_pool),
       .host = ShapeOf(host_pool),
       .has_copy_engine = device_state.backend().info().has_copy_engine,
@@ -78,6 +104,7 @@ absl::StatusOr<Topology> Topology::Of(const DevicePool& device_pool, const HostP
     topology.planes.push_back({spec.layer, spec.page_bytes, SideOf(device_pool.planes()[i]),
                                SideOf(host_pool.planes()[i])});
   }
+  if (topology.packed) KVTIER_RETURN_IF_ERROR(PackPlanes(geometry, topology));
   std::sort(topology.planes.begin(), topology.planes.end(),
             [](const PlanePair& a, const PlanePair& b) { return a.host.base < b.host.base; });
   topology.registration_ends = NumbersOf(StateOf(host_pool).pinning.ends);

@@ -12,9 +12,14 @@ namespace kvtier::internal {
 
 struct PlanePair {
   int layer = 0;
-  int64_t page_bytes = 0;
+  int64_t page_bytes = 0;  // that cross the link
   StripSide device;
   StripSide host;
+  // If not 0, the plane is packed, and its page has so many bytes on the device.
+  int64_t unpacked_bytes = 0;
+  Spill spill{};
+
+  bool packed() const { return unpacked_bytes != 0; }
 };
 
 // What holds for all planes of one pool.
@@ -39,6 +44,7 @@ struct Topology {
   int layers = 0;
   int page_size = 0;
   bool token_rows = true;  // in every plane
+  bool packed = false;     // the host pool, though not each of its planes
   int64_t largest_plane_page_bytes = 0;
   PoolShape device;
   PoolShape host;

@@ -6,8 +6,10 @@
 #include "core/access.h"
 #include "core/status.h"
 #include "host_pool/host_pool_state.h"
+#include "runtime/packed_format.h"
 #include "transfer/lane.h"
 #include "transfer/shared_lanes.h"
+#include "transfer/tuning.h"
 
 namespace kvtier {
 
@@ -34,6 +36,16 @@ struct EngineState {
 }  // namespace internal
 
 namespace {
+
+absl::Status CheckForPackedPool(const TransferEngineOptions& options) {
+  if (options.path == CopyPath::kDirect) {
+    return internal::InvalidArgument("path is kDirect, but a packed host pool needs a kernel");
+  }
+  // Each staging buffer must hold a segment.
+  constexpr int kStages = internal::kLoadStages + internal::kBackupStages;
+  return CheckRange("staging_bytes for a packed host pool", options.staging_bytes,
+                    int64_t{kStages} * internal::packed::kSegmentBytes, kGiB);
+}
 
 absl::StatusOr<Transfer> Submit(const internal::EngineState& engine,
                                 const internal::TransferRequest& request, Stream stream) {
@@ -64,6 +76,7 @@ absl::StatusOr<std::vector<TransferEngine>> internal::CreateEngines(
   std::vector<TransferEngine> engines;
   for (const auto& [device_pool, host_pool] : lanes->pools) {
     KVTIER_ASSIGN_OR_RETURN(Topology topology, Topology::Of(device_pool, host_pool));
+    if (topology.packed) KVTIER_RETURN_IF_ERROR(CheckForPackedPool(options));
     engines.push_back(Access::Make<TransferEngine>(std::make_shared<EngineState>(
         EngineState{lanes, device_pool, host_pool, std::move(topology)})));
   }

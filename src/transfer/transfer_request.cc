@@ -60,9 +60,10 @@ absl::StatusOr<CheckedList> CheckList(const char* name, const IndexList& list, I
                                              list.size(), first, count, checked.entries));
     if (slots) FoldIntoPages(checked, topology.page_size);
   }
-  if (!topology.token_rows && checked.tokens_per_entry != topology.page_size) {
-    return InvalidArgument("the ", name,
-                           " list has slots, but these planes move only as whole pages; "
+  if ((!topology.token_rows || topology.packed) && checked.tokens_per_entry != topology.page_size) {
+    return InvalidArgument("the ", name, " list has slots, but ",
+                           topology.packed ? "packed" : "these",
+                           " planes move only as whole pages; "
                            "give pages, or slots in host memory that fill their pages");
   }
   return checked;

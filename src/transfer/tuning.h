@@ -69,6 +69,9 @@ inline constexpr int kMappedBlocks = 4;
 // link, and rows of 2 KiB 0.98.
 inline constexpr int64_t kShortFragmentBytes = 256;
 
+// Packing takes arithmetic too.
+inline constexpr int kPackedMappedBlocks = 8;
+
 // A gather or scatter only has to end within the next burst's copy. On an H100, 8, 32 and 132
 // blocks overlapped a prefill alike.
 inline constexpr int kStagedBlocks = 32;

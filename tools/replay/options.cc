@@ -131,6 +131,8 @@ void DeclareFlags(Flags& flags, Options& options) {
       flags.Add("--backup", "NAME", options.backup, backup,
                 absl::StrCat("write-through, write-back, selective or exclusive (default: ",
                              NameOf(options.backup), ")"));
+  flags.AddSwitch("--packed", options.packed,
+                  "Keep bf16 pages packed on the host, so that fewer bytes cross the link");
   const Flag store =
       flags.AddList("--store", "URL", options.stores,
                     "A storage tier: file:///DIR?size=20GiB or redis://HOST:PORT. Repeat it to "
@@ -187,12 +189,15 @@ absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
   options.json = flags.json();
   RETURN_IF_ERROR(CheckFiles(options));
   for (const char* flag : {"--device", "--device-pages", "--device-size", "--host-pages",
-                           "--host-size", "--concurrency"}) {
+                           "--host-size", "--concurrency", "--packed"}) {
     if (options.sweep.empty() || !flags.Has(flag)) continue;
     Complain(absl::StrCat("warning: --sweep ignores ", flag));
   }
   if (options.workload.sessions && options.workload.trace.empty()) {
     return BadInput("--sessions needs --trace");
+  }
+  if (options.packed && options.corruption) {
+    return BadInput("--corrupt counts unpacked bytes, and cannot be used with --packed");
   }
   if (options.model.empty()) options.model = options.workload.trace.empty() ? "small" : "tiny";
   return options;

@@ -34,6 +34,7 @@ struct Options {
   std::optional<int64_t> sequence_tokens;
   std::optional<EvictionPolicy> eviction;
   BackupPolicy backup = KvCacheOptions().backup;
+  bool packed = false;
   // URLs, nearest first.
   std::vector<std::string> stores;
   int64_t concurrency = 8;

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "common/errors.h"
+#include "common/output.h"
 #include "kvtier/stores.h"
 #include "replay/pool_sizes.h"
 #include "replay/progress.h"
@@ -14,6 +15,25 @@ namespace kvtier::tools::replay {
 namespace {
 
 constexpr int64_t kDefaultHostRatio = 4;
+
+// Under --packed, a group that cannot be packed stays plain, unless that is so for all.
+absl::StatusOr<std::vector<HostLayout>> HostLayouts(const Options& options, const Model& model) {
+  const absl::Span<const LayerGroup> groups = model.geometry.groups();
+  std::vector<HostLayout> layouts(groups.size(), HostLayout::kPageMajor);
+  if (!options.packed) return layouts;
+  const auto packs = [](const LayerGroup& group) { return PackedPageBytes(group.geometry).ok(); };
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const absl::Status refusal = PackedPageBytes(groups[i].geometry).status();
+    if (refusal.ok()) {
+      layouts[i] = HostLayout::kPacked;
+    } else if (std::ranges::any_of(groups, packs)) {
+      Complain(absl::StrCat("warning: --packed leaves group ", i, " plain: ", refusal.message()));
+    } else {
+      return BadInput("--packed: ", refusal.message());
+    }
+  }
+  return layouts;
+}
 
 // Fills in the sizes that `result` reports, given its device_pages.
 absl::StatusOr<KvCache> CreateCache(const Options& options, const Device& device,
@@ -35,6 +55,7 @@ absl::StatusOr<KvCache> CreateCache(const Options& options, const Device& device
   ASSIGN_OR_RETURN(const std::vector<int64_t> on_host,
                    At("--host-size", DivideHost(model, result.host_pages, result.sequence_tokens)));
 
+  ASSIGN_OR_RETURN(const std::vector<HostLayout> layouts, HostLayouts(options, model));
   // A lone pool takes its bytes as they were given, and fits its padding into them.
   const int64_t lone_bytes = on_host.size() == 1 ? options.host_size.bytes : 0;
   std::vector<GroupPools> pools;
@@ -43,7 +64,8 @@ absl::StatusOr<KvCache> CreateCache(const Options& options, const Device& device
     ASSIGN_OR_RETURN(
         const DevicePool device_pool,
         At("the device pool", DevicePool::Create(device, geometry, {.pages = on_device[i]})));
-    const HostPoolOptions host{.bytes = lone_bytes, .pages = lone_bytes > 0 ? 0 : on_host[i]};
+    const HostPoolOptions host{
+        .bytes = lone_bytes, .pages = lone_bytes > 0 ? 0 : on_host[i], .layout = layouts[i]};
     ASSIGN_OR_RETURN(const HostPool host_pool,
                      At("the host pool", HostPool::Create(device_pool, host)));
     pools.push_back({device_pool, host_pool});

@@ -109,6 +109,7 @@ std::string ReplayJson(const Setup& setup, const ReplayResult& result) {
       {"host_pages", result.host_pages},
       {"eviction", NameOf(result.eviction)},
       {"backup_policy", NameOf(setup.options.backup)},
+      {"packed", setup.options.packed},
       {"concurrency", setup.options.concurrency},
       {"requests", result.engine.finished_requests},
       {"input_tokens", cache.input_tokens},

@@ -12,6 +12,7 @@
 #include "core/status.h"
 #include "runtime/cpu/cpu_cache_kernels.h"
 #include "runtime/cpu/cpu_move.h"
+#include "runtime/cpu/cpu_packed_move.h"
 
 namespace kvtier::internal {
 namespace {
@@ -134,7 +135,7 @@ absl::Status CpuBackend::Zero(AddressRange range, Stream stream) {
 }
 
 absl::Status CpuBackend::Move(const MoveArgs& args, Stream stream) {
-  return Enqueue(stream, [args] { RunMove(args); });
+  return Enqueue(stream, [args] { args.packed ? RunPackedMove(args) : RunMove(args); });
 }
 
 absl::Status CpuBackend::MoveSlots(const SlotArgs& args, Stream stream) {

@@ -17,6 +17,7 @@
 #include "runtime/cuda/cache_kernels.h"
 #include "runtime/cuda/cuda_context.h"
 #include "runtime/cuda/move_kernel.h"
+#include "runtime/cuda/packed_move_kernel.h"
 
 #define KVTIER_CUDA_CALL(function, ...) CudaStatus(function(__VA_ARGS__), #function)
 
@@ -138,6 +139,7 @@ class CudaBackend final : public Backend {
 
   absl::Status Move(const MoveArgs& args, Stream stream) override {
     CudaScope scope(context_);
+    if (args.packed) return KVTIER_CUDA_CALL(LaunchPackedMove, args, Native(stream));
     return KVTIER_CUDA_CALL(LaunchMove, args, Native(stream));
   }
 
@@ -328,8 +330,8 @@ absl::StatusOr<std::shared_ptr<Backend>> OpenCuda(int ordinal) {
   CudaScope scope(context);
   cudaDeviceProp properties = {};
   KVTIER_RETURN_IF_ERROR(KVTIER_CUDA_CALL(cudaGetDeviceProperties, &properties, ordinal));
-  for (const auto load :
-       {LoadMoveKernels, LoadSlotKernels, LoadSlotLookupKernel, LoadPageCopyKernel}) {
+  for (const auto load : {LoadMoveKernels, LoadPackedMoveKernels, LoadSlotKernels,
+                          LoadSlotLookupKernel, LoadPageCopyKernel}) {
     KVTIER_RETURN_IF_ERROR(CudaStatus(load(), "loading the kernels"));
   }
   backend = std::make_shared<CudaBackend>(
