@@ -50,7 +50,7 @@ KVTIER_HOST_DEVICE constexpr int64_t Segments(int64_t bytes) {
 }
 
 // The mark of a segment with no tail in use; bit i is set if tile i's is. It names its tails by
-// their number and their `distance` before it, so it misleads no pool of another geometry.
+// their number and their `distance` before it in words, so it misleads no pool of another geometry.
 KVTIER_HOST_DEVICE uint64_t CleanMark(uint64_t distance, uint32_t tiles) {
   return 0x9E3779B97F4A7C00 ^ (distance << 16 | tiles << 8);
 }

@@ -33,6 +33,15 @@ TEST(PageHasher, FollowsTheDocumentedDerivation) {
   EXPECT_EQ(keys[1].ToHex(), "74e244d9431bb38e953170750a632eb77298605b65d4ed56f676c79051e641f3");
 }
 
+// This value too comes from hashlib.
+TEST(PageHasher, PackedPagesHaveKeysOfTheirOwn) {
+  EXPECT_EQ(FirstKey(Must(Hasher().WithPackedPages(1))).ToHex(),
+            "a8a46c2b04fc28e884dde79652f825a8fd0339018abc830e06c9dd68ae2f6413");
+  EXPECT_NE(FirstKey(Must(Hasher().WithPackedPages(1))),
+            FirstKey(Must(Hasher().WithPackedPages())));
+  EXPECT_TRUE(IsInvalid(Hasher().WithPackedPages(-1), {"group"}));
+}
+
 TEST(PageHasher, EveryPartOfTheIdentityChangesTheKey) {
   std::vector<PageKey> keys;
   for (const ModelIdentity& identity :

@@ -60,6 +60,15 @@ TEST_P(Replay, CountsHitsByTierAndChecksEachHitPage) {
   }
 }
 
+TEST_P(Replay, PackedPagesGiveTheSameHitsAndBytes) {
+  const FlatJson run = ReplayJson(On(kComebackFlags + "--packed"), kComeback);
+  EXPECT_EQ(run["host_hit_tokens"], 1024);
+  EXPECT_EQ(run["verified_pages"], 3);
+  EXPECT_EQ(run["mismatched_pages"], 0);
+  EXPECT_TRUE(Refused(RunReplay(On("--packed --page-size 1 --model tiny")), {"--packed", "2048"}));
+  EXPECT_TRUE(Refused(RunReplay(On("--packed --corrupt 1:0")), {"--packed", "--corrupt"}));
+}
+
 TEST_P(Replay, SeesOneCorruptedHostByte) {
   for (const int64_t byte : {int64_t{0}, kTinyPageBytes / 2 + 1001, 2 * kTinyPageBytes - 1}) {
     const Outcome outcome = RunReplay(
