@@ -1,4 +1,5 @@
-// The cache kernels in replayed graphs, against a dense copy of the same bytes.
+// The cache kernels in replayed graphs, against a dense copy that reads and writes as many bytes
+// and is launched in the same way.
 
 #include <cuda_runtime_api.h>
 
@@ -34,6 +35,7 @@ struct Rig {
         ops(Must(CacheOps::Create(on))),
         host_input(int64_t{kSets} * kMostTokens * 3 * 1024) {
     Check(cudaSetDevice(on.cuda_ordinal()));
+    overlap = CanOverlapLaunches();
     FillRandom(host_input.data(), host_input.size() * 2, 1);
     // As bf16 these are from 2^-7 to 2 in size, which the scale maps to normal fp8 numbers.
     for (uint16_t& element : host_input) element = (element & 0x83FF) | 0x3C00;
@@ -69,6 +71,7 @@ struct Rig {
   CacheOps ops;
   std::vector<uint16_t> host_input;
   Buffer input;
+  bool overlap = false;
 };
 
 // Captures `launch` that many times, and samples the microseconds that one takes.
@@ -126,7 +129,7 @@ class Writer {
       view.data = memory_[side].data();
       Check(cudaMemsetAsync(view.data, 0, memory_[side].size(), rig.native()));
     }
-    dense_ = Must(rig.device.Allocate(int64_t{kSets} * shape.tokens * (RowBytes(0) + RowBytes(1))));
+    dense_ = Must(rig.device.Allocate(kSets * (DenseBytes(0) + DenseBytes(1))));
   }
 
   void Write(int set) const {
@@ -140,13 +143,13 @@ class Writer {
   }
 
   void CopyDensely(int set) const {
-    std::byte* to = dense_.data() + set * (dense_.size() / kSets);
     Check(Launch({.sources = {RowsOf(set, 0), RowsOf(set, 1)},
-                  .destinations = {to, to + shape_.tokens * RowBytes(0)},
+                  .destinations = {DenseOf(set, 0), DenseOf(set, 1)},
                   .row_bytes = {RowBytes(0), RowBytes(1)},
                   .source_stride = TokenBytes(),
-                  .rows = shape_.tokens},
-                 rig_.native()));
+                  .rows = shape_.tokens,
+                  .narrow = fp8()},
+                 rig_.overlap, rig_.native()));
   }
 
   // Looks at up to 16 tokens of each set, the last among them.
@@ -156,6 +159,7 @@ class Writer {
       for (int token = shape_.tokens - 1; token >= 0; token -= shape_.tokens / 16 + 1) {
         for (int side = 0; side < 2; ++side) VerifyRow(set, token, side);
       }
+      for (int side = 0; side < 2; ++side) VerifyLastDenseRow(set, side);
     }
   }
 
@@ -175,6 +179,13 @@ class Writer {
   std::byte* RowsOf(int set, int side) const {
     return rig_.input.data() + set * shape_.tokens * TokenBytes() + QueryBytes() +
            side * RowBytes(0);
+  }
+
+  int64_t DenseBytes(int side) const {
+    return int64_t{shape_.tokens} * RowBytes(side) / (fp8() ? 2 : 1);
+  }
+  std::byte* DenseOf(int set, int side) const {
+    return dense_.data() + set * (DenseBytes(0) + DenseBytes(1)) + side * DenseBytes(0);
   }
 
   RowsView Rows(int set, int side) const {
@@ -206,6 +217,16 @@ class Writer {
                       : std::memcmp(&page[at * bytes], wanted, bytes) == 0,
                 "the cache holds wrong bytes");
       }
+    }
+  }
+
+  void VerifyLastDenseRow(int set, int side) const {
+    const int step = fp8() ? 2 : 1;
+    const int bytes = RowBytes(side) / step;
+    const auto row = rig_.Download(DenseOf(set, side) + DenseBytes(side) - bytes, bytes);
+    const uint8_t* wanted = rig_.OnHost(RowsOf(set, side) + (shape_.tokens - 1) * TokenBytes());
+    for (int i = 0; i < bytes; ++i) {
+      Require(row[i] == wanted[(i + 1) * step - 1], "the baseline wrote wrong bytes");
     }
   }
 

@@ -15,8 +15,14 @@ struct DenseCopy {
   int row_bytes[2];
   int source_stride;
   int rows;
+  // Writes only the odd bytes, and so moves as many as a conversion from 16 bits to 8.
+  bool narrow = false;
 };
 
-cudaError_t Launch(const DenseCopy& copy, cudaStream_t stream);
+// Whether a launch may start while the kernel before it is ending. The cache kernels' launches do,
+// on the same conditions.
+bool CanOverlapLaunches();
+
+cudaError_t Launch(const DenseCopy& copy, bool overlap, cudaStream_t stream);
 
 }  // namespace kvtier::bench
