@@ -9,7 +9,7 @@ set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 # Files of cases, in the order in which they run.
 target_sources(kvtier-bench PRIVATE transfer_cases.cc transfer_rig.cc)
-if(TARGET CUDA::cublas)
+if(KVTIER_HAVE_CUDA AND TARGET CUDA::cublas)
   target_sources(kvtier-bench PRIVATE overlap_cases.cc)
   target_link_libraries(kvtier-bench PRIVATE CUDA::cublas)
 endif()

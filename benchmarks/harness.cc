@@ -54,6 +54,15 @@ std::string Target::ToString() const {
   return "";
 }
 
+void Suite::Add(std::string name, Target target, Needs needs, std::function<Result(Context&)> run,
+                std::string set_up) {
+  const auto last = std::find_if(cases.rbegin(), cases.rend(), [&](const Case& other) {
+    return !set_up.empty() && other.set_up == set_up;
+  });
+  cases.insert(last == cases.rend() ? cases.end() : last.base(),
+               {std::move(name), target, needs, std::move(run), std::move(set_up)});
+}
+
 bool Register(void (*add_cases)(Suite&)) {
   add_cases(ProgramSuite());
   return true;

@@ -98,17 +98,19 @@ struct Case {
   Target target;
   Needs needs = Needs::kNothing;
   std::function<Result(Context&)> run;
+  std::string set_up;
 };
 
 struct Suite {
-  void Add(std::string name, Target target, Needs needs, std::function<Result(Context&)> run) {
-    cases.push_back({std::move(name), target, needs, std::move(run)});
-  }
+  // Cases that name the same `set_up`, their key for Context::Shared, become neighbours.
+  void Add(std::string name, Target target, Needs needs, std::function<Result(Context&)> run,
+           std::string set_up = "");
 
   std::vector<Case> cases;
 };
 
-// Adds a file's cases to the program's suite. They run in the order in which they were added.
+// Adds a file's cases to the program's suite. Neighbours aside, they run in the order in which they
+// were added.
 bool Register(void (*add_cases)(Suite&));
 const Suite& RegisteredSuite();
 

@@ -10,7 +10,9 @@
 #include <memory>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "dense_copy.h"
 #include "transfer_rig.h"
 
 namespace kvtier::bench {
@@ -29,8 +31,9 @@ class Model {
     FillRandom(values.data(), bytes, 1);
     for (uint16_t& value : values) value = (value & 0x81FF) | 0x3C00;
     memory_ = Must(device.Allocate((kMatrices + 4) * bytes));
-    for (int64_t at = 0; at < memory_.size(); at += bytes) {
-      Must(device.Copy(memory_.data() + at, values.data(), bytes, stream_));
+    Must(device.Copy(memory_.data(), values.data(), bytes, stream_));
+    for (int64_t at = bytes; at < memory_.size(); at += bytes) {
+      Must(device.Copy(memory_.data() + at, memory_.data(), bytes, stream_));
     }
     Must(device.Synchronize());
     Require(cublasCreate(&blas_) == CUBLAS_STATUS_SUCCESS, "cublasCreate failed");
@@ -146,7 +149,8 @@ struct Pass {
 };
 constexpr Pass kPasses[] = {{"decode", 32, 320}, {"prefill", 4096, 24}};
 
-// `load` queues a load of the rig's runs.
+// `load` queues a load of the rig's runs. Loads that yield the link would disturb nothing, so the
+// result counts only if they keep 0.8 of the plain copies' rate.
 Result Interference(TransferRig& rig, const Pass& pass, const std::function<Event()>& load) {
   Model model(rig.device());
   const auto graph = model.Capture(pass.products, pass.tokens);
@@ -168,6 +172,7 @@ Result Interference(TransferRig& rig, const Pass& pass, const std::function<Even
     return seconds / 8;
   };
   std::pair<double, double> seconds;
+  const LaneStats before = rig.engine().stats().load;
   rig.Checked(Direction::kLoad, rig.runs(), [&] {
     seconds = Compare([&] { return beside(our_rates, rig.BytesOf(rig.runs()), load); },
                       [&] {
@@ -179,23 +184,44 @@ Result Interference(TransferRig& rig, const Pass& pass, const std::function<Even
                       {1, 5});
   });
   const double kept = Median(our_rates) / Median(plain_rates);
-  return {seconds.first * 1e3, seconds.second * 1e3, "ms", absl::StrFormat("loads keep %.2f", kept),
-          kept >= 0.8};
+  return {
+      seconds.first * 1e3, seconds.second * 1e3, "ms",
+      absl::StrFormat("loads keep %.2f; %s", kept, PathsBetween(before, rig.engine().stats().load)),
+      kept >= 0.8};
 }
 
-// As the plugin calls: one load of token slots, the device's in device memory, and a wait for each
-// layer.
+Result LayerwiseInterference(TransferRig& rig, const Pass& pass) {
+  return Interference(rig, pass, [&] { return Event(rig.LoadLayerwise(rig.runs())); });
+}
+
+// As the plugin calls: four small kernels that check the device's slots, which are in device
+// memory, then one load of token slots, and for each layer a wait and an event.
 Result SglangInterference(TransferRig& rig, const Pass& pass) {
   const std::vector<int64_t> host_slots = SlotsOf(rig.runs().host, rig.page_size());
   const std::vector<int64_t> device_slots = SlotsOf(rig.runs().device, rig.page_size());
   const int64_t count = std::ssize(device_slots);
-  const Buffer list = Must(rig.device().Allocate(count * 8));
+  const Buffer list = Must(rig.device().Allocate(2 * count * 8));
   Must(rig.device().Copy(list.data(), device_slots.data(), count * 8, rig.stream()));
+  constexpr int kRowBytes = 16 * 8;
+  const DenseCopy check = {.sources = {list.data()},
+                           .destinations = {list.data() + count * 8},
+                           .row_bytes = {kRowBytes},
+                           .source_stride = kRowBytes,
+                           .rows = static_cast<int>(count * 8 / kRowBytes)};
   return Interference(rig, pass, [&] {
+    // This also runs on a thread of its own.
+    Require(cudaSetDevice(rig.device().cuda_ordinal()) == cudaSuccess, "cudaSetDevice failed");
+    for (int i = 0; i < 4; ++i) {
+      Require(Launch(check, false, static_cast<cudaStream_t>(rig.stream().native())) == cudaSuccess,
+              "a kernel's launch failed");
+    }
     const Transfer load =
         Must(rig.engine().Load(host_slots, IndexList::OnDevice(list.as<int64_t>(), count),
                                rig.stream(), IndexUnit::kSlots));
-    for (int layer = 0; layer < rig.layers(); ++layer) Must(load.WaitLayer(layer, rig.stream()));
+    for (int layer = 0; layer < rig.layers(); ++layer) {
+      Must(load.WaitLayer(layer, rig.stream()));
+      Must(rig.device().Record(rig.stream()));
+    }
     return Event(load);
   });
 }
@@ -225,29 +251,31 @@ Result SmallCopyWait(TransferRig& rig, Direction direction) {
   return {Percentile(waits, 0.99), 0, "us", absl::StrFormat("median %.0f", Median(waits))};
 }
 
-const bool overlap_registered = Register([](Suite& suite) {
-  const auto add = [&](const std::string& name, Target target, const RigSpec& spec,
-                       const std::function<Result(TransferRig&)>& run) {
-    suite.Add(name, target, Needs::kGpu,
-              [=](Context& context) { return run(TransferRig::For(context, spec)); });
-  };
+void AddInterference(Suite& suite, const std::string& prefix, const std::string& suffix,
+                     const RigSpec& spec, Result (*run)(TransferRig&, const Pass&)) {
   for (const Pass& pass : kPasses) {
-    add(std::string("interference/") + pass.name, RatioAtMost(1.05), {}, [=](TransferRig& rig) {
-      return Interference(rig, pass, [&] { return Event(rig.LoadLayerwise(rig.runs())); });
-    });
+    AddRigCase(suite, absl::StrCat("interference/", prefix, pass.name, suffix), RatioAtMost(1.05),
+               spec, [=](TransferRig& rig) { return run(rig, pass); });
   }
-  add("upload_wait", ValueAtMost(400), {},
-      [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kLoad); });
-  add("download_wait", ValueAtMost(400), {},
-      [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kBackup); });
-  for (const char* shape : kShapes)
-    add(std::string("pipeline/") + shape, RatioAtMost(1.15), {shape}, Pipeline);
-  for (const HostLayout layout : {HostLayout::kPageFirst, HostLayout::kLayerFirst}) {
-    const std::string name = layout == HostLayout::kPageFirst ? "sglang/" : "sglang_layer_first/";
-    for (const Pass& pass : kPasses) {
-      add("interference/" + name + pass.name, RatioAtMost(1.05), {.layout = layout},
-          [=](TransferRig& rig) { return SglangInterference(rig, pass); });
-    }
+}
+
+const bool overlap_registered = Register([](Suite& suite) {
+  // The released names of `interference/staged/PASS/8b`.
+  AddInterference(suite, "", "", {}, LayerwiseInterference);
+  AddRigCase(suite, "upload_wait", ValueAtMost(400), {},
+             [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kLoad); });
+  AddRigCase(suite, "download_wait", ValueAtMost(400), {},
+             [](TransferRig& rig) { return SmallCopyWait(rig, Direction::kBackup); });
+  for (const std::string shape : kShapes) {
+    AddRigCase(suite, "pipeline/" + shape, RatioAtMost(1.15), {shape}, Pipeline);
+    AddRigCase(suite, "packed/pipeline/" + shape, RatioAtMost(1.1), PackedSpec(shape), Pipeline);
+    const std::string suffix = "/" + shape;
+    AddInterference(suite, "staged/", suffix, {shape}, LayerwiseInterference);
+    AddInterference(suite, "packed/", suffix, PackedSpec(shape), LayerwiseInterference);
+    AddInterference(suite, "sglang/", suffix, {.shape = shape, .layout = HostLayout::kPageFirst},
+                    SglangInterference);
+    AddInterference(suite, "sglang_layer_first/", suffix,
+                    {.shape = shape, .layout = HostLayout::kLayerFirst}, SglangInterference);
   }
 });
 

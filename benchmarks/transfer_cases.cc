@@ -3,25 +3,10 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "transfer_rig.h"
 
 namespace kvtier::bench {
 namespace {
-
-// Which paths the case's bytes took, from the engine's statistics before and after it.
-std::string PathsBetween(const LaneStats& before, const LaneStats& after) {
-  const double all = after.bytes() - before.bytes();
-  std::string text;
-  for (const auto& [name, bytes] : {std::pair{"direct", after.direct_bytes - before.direct_bytes},
-                                    {"staged", after.staged_bytes - before.staged_bytes},
-                                    {"mapped", after.mapped_bytes - before.mapped_bytes}}) {
-    if (bytes > 0)
-      absl::StrAppendFormat(&text, "%s%s %.0f%%", text.empty() ? "" : ", ", name,
-                            100 * bytes / all);
-  }
-  return text;
-}
 
 // The rate of `transfer`, from its call to its end, against a plain copy of 1 GiB.
 Result Rate(TransferRig& rig, Direction direction, const PagePairs& pairs,
@@ -46,6 +31,10 @@ Result WholeRate(TransferRig& rig, Direction direction, const PagePairs& pairs) 
             ? rig.engine().LoadLayers(pairs.host, pairs.device, {0, rig.layers()}, rig.stream())
             : rig.engine().Backup(pairs.device, pairs.host, rig.stream()));
   });
+}
+
+Result LayerwiseRate(TransferRig& rig, const PagePairs& pairs) {
+  return Rate(rig, Direction::kLoad, pairs, [&] { return rig.LoadLayerwise(pairs); });
 }
 
 // As SGLang calls: token slots, the device's in device memory. A backup is one call. A load is one
@@ -154,8 +143,7 @@ Result CpuRate(Context& context, Direction direction) {
 void AddShape(Suite& suite, const RigSpec& spec) {
   const auto add = [&](const std::string& name, Target target,
                        const std::function<Result(TransferRig&)>& run) {
-    suite.Add(name, target, Needs::kGpu,
-              [=](Context& context) { return run(TransferRig::For(context, spec)); });
+    AddRigCase(suite, name, target, spec, run);
   };
   for (bool runs : {true, false}) {
     const std::string path =
@@ -165,10 +153,8 @@ void AddShape(Suite& suite, const RigSpec& spec) {
         [=](TransferRig& rig) { return WholeRate(rig, Direction::kBackup, (rig.*pairs)()); });
     add("load" + path, RatioAtLeast(runs ? 0.95 : 0.88),
         [=](TransferRig& rig) { return WholeRate(rig, Direction::kLoad, (rig.*pairs)()); });
-    add("layerwise" + path, RatioAtLeast(runs ? 0.92 : 0.88), [=](TransferRig& rig) {
-      return Rate(rig, Direction::kLoad, (rig.*pairs)(),
-                  [&] { return rig.LoadLayerwise((rig.*pairs)()); });
-    });
+    add("layerwise" + path, RatioAtLeast(runs ? 0.92 : 0.88),
+        [=](TransferRig& rig) { return LayerwiseRate(rig, (rig.*pairs)()); });
   }
   if (spec.page_size != 16) return;
   add("duplex/" + spec.shape, RatioAtLeast(0.95), Duplex);
@@ -181,10 +167,27 @@ void AddSglang(Suite& suite, const RigSpec& spec) {
     const std::string name =
         absl::StrCat("sglang/", HostLayoutName(spec.layout),
                      direction == Direction::kLoad ? "/load/" : "/backup/", spec.shape);
-    suite.Add(
-        name, RatioAtLeast(name == "sglang/page_first/load/70b" ? 0.6 : 0.85), Needs::kGpu,
-        [=](Context& context) { return SglangRate(TransferRig::For(context, spec), direction); });
+    AddRigCase(suite, name, RatioAtLeast(name == "sglang/page_first/load/70b" ? 0.6 : 0.85), spec,
+               [=](TransferRig& rig) { return SglangRate(rig, direction); });
   }
+}
+
+// The rates count unpacked bytes.
+void AddPacked(Suite& suite) {
+  const auto backup = [](TransferRig& rig) {
+    return WholeRate(rig, Direction::kBackup, rig.runs());
+  };
+  const auto load = [](TransferRig& rig) { return WholeRate(rig, Direction::kLoad, rig.runs()); };
+  for (const std::string shape : kShapes) {
+    const RigSpec spec = PackedSpec(shape);
+    AddRigCase(suite, "packed/backup/" + shape, RatioAtLeast(1.2), spec, backup);
+    AddRigCase(suite, "packed/load/" + shape, RatioAtLeast(1.2), spec, load);
+    AddRigCase(suite, "packed/layerwise/" + shape, RatioAtLeast(1.15), spec,
+               [](TransferRig& rig) { return LayerwiseRate(rig, rig.runs()); });
+  }
+  const RigSpec noise = PackedSpec("8b", Contents::kRandomBits);
+  AddRigCase(suite, "packed/noise/backup", RatioAtLeast(0.7), noise, backup);
+  AddRigCase(suite, "packed/noise/load", RatioAtLeast(0.7), noise, load);
 }
 
 const bool transfer_registered = Register([](Suite& suite) {
@@ -196,10 +199,9 @@ const bool transfer_registered = Register([](Suite& suite) {
        {HostLayout::kLayerFirst, HostLayout::kPageFirst, HostLayout::kPageFirstDirect}) {
     for (const char* shape : kShapes) AddSglang(suite, {.shape = shape, .layout = layout});
   }
-  suite.Add("submit/16GiB", RatioAtMost(0.10), Needs::kGpu, [](Context& context) {
-    return Submit(
-        TransferRig::For(context, {.transfer_bytes = 16 * kGiB, .host_bytes = 32 * kGiB}));
-  });
+  AddPacked(suite);
+  AddRigCase(suite, "submit/16GiB", RatioAtMost(0.10),
+             {.transfer_bytes = 16 * kGiB, .host_bytes = 32 * kGiB}, Submit);
   suite.Add("cpu/backup/8b", RatioAtLeast(0.9), Needs::kNothing,
             [](Context& context) { return CpuRate(context, Direction::kBackup); });
   suite.Add("cpu/load/8b", RatioAtLeast(0.9), Needs::kNothing,

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <span>
 #include <thread>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 
 namespace kvtier::bench {
 namespace {
@@ -32,6 +34,24 @@ void InParallel(int64_t count, const std::function<void(int64_t)>& work) {
     thread = std::jthread([&] {
       for (int64_t i = 0; (i = next++) < count;) work(i);
     });
+  }
+}
+
+// A draw for each value of 16 random bits, as bf16.
+std::vector<uint16_t> NormalDraws(float deviation) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal(0, deviation);
+  std::vector<uint16_t> draws(1 << 16);
+  for (uint16_t& draw : draws) draw = (std::bit_cast<uint32_t>(normal(random)) + 0x8000) >> 16;
+  return draws;
+}
+
+// Every row is a multiple of 32 values, so the large ones fall on the same channels in each.
+void MakeNormal(std::span<uint16_t> random_bits) {
+  static const std::vector<uint16_t> usual = NormalDraws(1);
+  static const std::vector<uint16_t> large = NormalDraws(20);
+  for (size_t i = 0; i < random_bits.size(); ++i) {
+    random_bits[i] = (i % 32 == 0 ? large : usual)[random_bits[i]];
   }
 }
 
@@ -86,7 +106,10 @@ TransferRig::TransferRig(const Device& device, const RigSpec& spec)
       plain_device_(Must(device.Allocate(2 * kGiB))) {
   constexpr int64_t kPiece = 16 * kMiB;
   InParallel((image_.size() + kPiece - 1) / kPiece, [&](int64_t i) {
-    FillRandom(image_.data() + i * kPiece, std::min(kPiece, image_.size() - i * kPiece), i);
+    auto* piece = reinterpret_cast<uint16_t*>(image_.data() + i * kPiece);
+    const int64_t bytes = std::min(kPiece, image_.size() - i * kPiece);
+    FillRandom(piece, bytes, i);
+    if (spec.contents == Contents::kNormal) MakeNormal({piece, piece + bytes / 2});
   });
 
   Must(device.Copy(plain_device_.data(), image_.data(), kGiB, stream_));
@@ -102,13 +125,6 @@ TransferRig::TransferRig(const Device& device, const RigSpec& spec)
   }
   shuffled_ = {runs_.device, ShuffledPages(host_pool_, random)};
   shuffled_.host.resize(count);
-}
-
-TransferRig& TransferRig::For(Context& context, const RigSpec& spec) {
-  return context.Shared<TransferRig>(
-      absl::StrCat("transfers/", spec.shape, "/", spec.page_size, "/", HostLayoutName(spec.layout),
-                   "/", spec.transfer_bytes),
-      context.device(), spec);
 }
 
 int64_t TransferRig::BytesOf(const PagePairs& pairs) const {
@@ -152,11 +168,35 @@ void TransferRig::ForEachRow(const HostPool& host_pool, const PagePairs& pairs,
   });
 }
 
+void TransferRig::FillDevice(bool with_image) const {
+  Must(device().Copy(device_pool_.planes().front().base,
+                     image_.data() + (with_image ? 0 : kImageShift), device_span_, stream_));
+}
+
+void TransferRig::Checked(Direction direction, const PagePairs& pairs,
+                          const std::function<void()>& measure) {
+  if (host_pool_.layout() != HostLayout::kPacked)
+    return Checked(host_pool_, direction, pairs, measure);
+  const bool load = direction == Direction::kLoad;
+  FillDevice(load);
+  Must(Must(engine_.Backup(pairs.device, pairs.host, stream_)).Await());
+  FillDevice(!load);
+  Must(device().Synchronize());
+
+  measure();
+
+  Must(device().Synchronize());
+  if (!load) {
+    FillDevice(false);
+    Must(Must(engine_.Load(pairs.host, pairs.device, stream_)).Await());
+  }
+  RequireImage(host_pool_, Direction::kLoad, pairs);
+}
+
 void TransferRig::Checked(const HostPool& host_pool, Direction direction, const PagePairs& pairs,
                           const std::function<void()>& measure) {
   const bool load = direction == Direction::kLoad;
-  std::byte* on_device = device_pool_.planes().front().base;
-  Must(device().Copy(on_device, image_.data() + (load ? kImageShift : 0), device_span_, stream_));
+  FillDevice(!load);
   ForEachRow(host_pool, pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
     std::memcpy(row, image_.data() + offset + (load ? 0 : kImageShift), bytes);
   });
@@ -170,13 +210,28 @@ void TransferRig::Checked(const HostPool& host_pool, Direction direction, const 
   measure();
 
   Must(device().Synchronize());
-  Must(device().Copy(read_back_.data(), on_device, device_span_, stream_));
-  Must(device().Synchronize());
+  RequireImage(host_pool, direction, pairs);
+}
+
+void TransferRig::RequireImage(const HostPool& host_pool, Direction direction,
+                               const PagePairs& pairs) const {
   std::atomic<bool> wrong = false;
-  ForEachRow(host_pool, pairs, [&](std::byte* row, int64_t offset, int64_t bytes) {
-    const std::byte* arrived = load ? read_back_.data() + offset : row;
+  const auto compare = [&](const std::byte* arrived, int64_t offset, int64_t bytes) {
     if (std::memcmp(arrived, image_.data() + offset, bytes) != 0) wrong = true;
-  });
+  };
+  if (direction == Direction::kBackup) {
+    ForEachRow(host_pool, pairs, compare);
+  } else {
+    const std::byte* on_device = device_pool_.planes().front().base;
+    Must(device().Copy(read_back_.data(), on_device, device_span_, stream_));
+    Must(device().Synchronize());
+    InParallel(std::ssize(pairs.device), [&](int64_t i) {
+      for (const PlaneView& view : device_pool_.planes()) {
+        const int64_t offset = view.At(pairs.device[i]) - on_device;
+        compare(read_back_.data() + offset, offset, page_size() * view.token_stride);
+      }
+    });
+  }
   Require(!wrong, "the transfer moved wrong bytes");
 }
 
@@ -186,6 +241,32 @@ std::vector<int64_t> SlotsOf(const std::vector<PageId>& pages, int page_size) {
     for (int token = 0; token < page_size; ++token) slots.push_back(page * page_size + token);
   }
   return slots;
+}
+
+std::string PathsBetween(const LaneStats& before, const LaneStats& after) {
+  const double all = after.bytes() - before.bytes();
+  std::string text;
+  for (const auto& [name, bytes] : {std::pair{"direct", after.direct_bytes - before.direct_bytes},
+                                    {"staged", after.staged_bytes - before.staged_bytes},
+                                    {"mapped", after.mapped_bytes - before.mapped_bytes}}) {
+    if (bytes > 0)
+      absl::StrAppendFormat(&text, "%s%s %.0f%%", text.empty() ? "" : ", ", name,
+                            100 * bytes / all);
+  }
+  return text;
+}
+
+void AddRigCase(Suite& suite, std::string name, Target target, const RigSpec& spec,
+                std::function<Result(TransferRig&)> run) {
+  const std::string key = absl::StrFormat("transfers/%s/%d/%s/%d/%d/%d", spec.shape, spec.page_size,
+                                          HostLayoutName(spec.layout), spec.transfer_bytes,
+                                          spec.host_bytes, static_cast<int>(spec.contents));
+  suite.Add(
+      std::move(name), target, Needs::kGpu,
+      [key, spec, run = std::move(run)](Context& context) {
+        return run(context.Shared<TransferRig>(key, context.device(), spec));
+      },
+      key);
 }
 
 }  // namespace kvtier::bench
