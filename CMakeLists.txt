@@ -1,8 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvtier VERSION 0.1.0 LANGUAGES CXX
+project(kvtier VERSION 0.1.0 LANGUAGES NONE
   DESCRIPTION "A KV cache for LLM serving, across GPU memory, pinned host memory and storage")
 
+include(cmake/Missing.cmake)
+if(SKBUILD AND NOT CMAKE_CXX_COMPILER)
+  kvtier_stop_if_no_compiler()
+endif()
+enable_language(CXX)
+
 option(KVTIER_CUDA "Build the CUDA device where a toolkit is found" ON)
+option(KVTIER_REQUIRE_CUDA "Fail where the CUDA device would be left out" OFF)
 option(KVTIER_LIBURING "Use io_uring in the disk store where liburing is found" ON)
 option(KVTIER_HIREDIS "Build the Valkey store where hiredis is found" ON)
 option(KVTIER_TLS "Give the Valkey store TLS where OpenSSL's libssl is found" ON)

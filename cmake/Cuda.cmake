@@ -1,4 +1,5 @@
-# Sets KVTIER_HAVE_CUDA, and enables the CUDA language if a toolkit is present.
+# Sets KVTIER_HAVE_CUDA, and enables the CUDA language if a toolkit is present. Dependencies.cmake
+# reports what it lacks.
 set(KVTIER_HAVE_CUDA OFF)
 if(KVTIER_CUDA)
   # 12.1 lets a kernel take more than 4 KB of arguments.
@@ -6,6 +7,11 @@ if(KVTIER_CUDA)
 endif()
 
 if(KVTIER_CUDA AND CUDAToolkit_FOUND)
+  # NVIDIA packs these headers apart from the compiler, and vLLM's image leaves them out.
+  find_path(KVTIER_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h
+    HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV CPLUS_INCLUDE_PATH ENV CPATH)
+  kvtier_need(KVTIER_NVTX_INCLUDE_DIR
+    cuda-nvtx-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR})
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
@@ -31,6 +37,11 @@ if(KVTIER_CUDA AND CUDAToolkit_FOUND)
   set(KVTIER_HAVE_CUDA ON)
   add_compile_definitions(KVTIER_HAVE_CUDA)
   message(STATUS "kvtier: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
+elseif(KVTIER_REQUIRE_CUDA AND KVTIER_CUDA)
+  string(CONCAT kvtier_cuda_problem "KVTIER_REQUIRE_CUDA is on, and no CUDA toolkit 12.1 or later "
+    "was found. Put its nvcc on PATH, or set CUDAToolkit_ROOT.")
+elseif(KVTIER_REQUIRE_CUDA)
+  set(kvtier_cuda_problem "KVTIER_REQUIRE_CUDA is on, and KVTIER_CUDA is off.")
 else()
   message(STATUS "kvtier: leaving out the CUDA device (KVTIER_CUDA is off, or no toolkit 12.1+ found)")
 endif()

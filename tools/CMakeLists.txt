@@ -1,6 +1,3 @@
-find_package(CLI11 REQUIRED)
-find_package(ZLIB REQUIRED)
-
 # Adds to `target` sources that run once, and so are built for a quick compile.
 function(kvtier_cold_sources target)
   target_sources(${target} PRIVATE ${ARGN})
@@ -55,7 +52,6 @@ target_sources(kvtier-command PRIVATE clear/command.cc status/command.cc store/c
 target_sources(kvtier-command PRIVATE
   doctor/build.cc doctor/command.cc doctor/gpus.cc doctor/memory.cc doctor/system_files.cc)
 
-pkg_check_modules(kvtier_metrics IMPORTED_TARGET cpp-httplib prometheus-cpp-core)
 if(kvtier_metrics_FOUND)
   target_sources(kvtier-command PRIVATE serve/metrics.cc)
   target_link_libraries(kvtier-command PRIVATE PkgConfig::kvtier_metrics)

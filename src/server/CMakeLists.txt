@@ -1,7 +1,3 @@
-# Only its compiler and its headers are used, so the library's users need neither.
-find_program(KVTIER_FLATC flatc REQUIRED)
-find_path(KVTIER_FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
-
 set(generated ${PROJECT_BINARY_DIR}/generated)
 set(schema ${CMAKE_CURRENT_SOURCE_DIR}/wire/protocol.fbs)
 add_custom_command(OUTPUT ${generated}/protocol_generated.h
