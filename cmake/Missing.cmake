@@ -48,5 +48,8 @@ function(kvtier_stop_if_no_compiler)
     libssl-dev flatbuffers-compiler libflatbuffers-dev libnuma-dev libxxhash-dev libcli11-dev
     zlib1g-dev python3-dev)
   set(kvtier_wanted liburing-dev libhiredis-dev libcpp-httplib-dev prometheus-cpp-dev)
+  if(KVTIER_REQUIRE_CUDA)
+    set(kvtier_cuda_problem "KVTIER_REQUIRE_CUDA is on, so it also needs a CUDA toolkit.")
+  endif()
   kvtier_stop_if_missing()
 endfunction()
