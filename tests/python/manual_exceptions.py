@@ -2,11 +2,13 @@
 
 # Pages whose commands have a test of their own.
 PAGES_RUN_BY = {
-    "docs/install.md": "scripts/test-package",
+    "docs/deploy.md": "scripts/check-deploy",
+    "docs/install.md": "scripts/test-install",
 }
 
 # Commands that build, and what runs them.
 RUN_BY = {
+    "scripts/demo": ".ci/run",
     "scripts/test": ".ci/run",
     "pip install .": "scripts/test-engines",
 }
@@ -18,7 +20,6 @@ PARSED = {
 }
 
 NOT_RUN = {
-    "scripts/demo": "builds, and then is kvtier replay",
     "./run-tests": "is in the bundle for a GPU machine",
     "bin/kvtier-": "is in the bundle for a GPU machine",
 }

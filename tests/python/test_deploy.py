@@ -12,9 +12,20 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import host_client
-from deploy_files import DEPLOY, Node, compose, dashboard_queries, kubernetes, load, pod, systemd
+from deploy_files import (
+    DEPLOY,
+    Node,
+    compose,
+    dashboard_queries,
+    kubernetes,
+    load,
+    pod,
+    systemd,
+    unit,
+)
 from host_client import PATIENCE, eventually, topic
 from host_support import Peer, Process, http_get, status, stays
+from manual import blocks, commands_of
 
 KEYS = topic("prompt", 64)
 each_service = pytest.mark.parametrize(
@@ -58,6 +69,22 @@ def test_the_units_start_fails_once_its_server_has(node):
     server = node.start([*systemd().command, "--eviction=none"])
     assert server.wait(PATIENCE) == 2
     assert node.start(systemd().probe, MAINPID=str(server.pid)).wait(PATIENCE) == 1
+
+
+def test_the_manual_sets_up_what_the_files_expect():
+    """They need root or Docker. test_deploy_tools.py gives the first three to their tools."""
+    page, prefix = DEPLOY.parent / "docs/deploy.md", Path(systemd().command[0]).parents[1]
+    assert {block.language for block in blocks(page)} == {"sh"}
+    assert [command.program for command in commands_of(page)] == [
+        "docker compose -f deploy/compose.yaml up",
+        f"docker build -f deploy/Dockerfile -t {load('compose.yaml')['x-replica']['image']} .",
+        "kubectl apply -f deploy/kubernetes",
+        f"python3 -m venv {prefix}",
+        f"{prefix}/bin/pip install dist/kvtier-*.whl",
+        f"useradd --system --user-group {unit()['User']}",
+        "cp deploy/kvtier.service /etc/systemd/system/",
+        "systemctl enable --now kvtier",
+    ]
 
 
 def test_the_kubelets_probes_reach_the_servers_health(node):

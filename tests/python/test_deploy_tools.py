@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import subprocess
 import urllib.parse
@@ -12,6 +11,7 @@ import pytest
 from deploy_files import DEPLOY, Node, compose, dashboard_queries, free_port
 from host_client import PATIENCE, eventually, topic
 from host_support import EXECUTABLE, Process, http_get
+from manual import commands_of
 from support import ROOT
 
 
@@ -21,10 +21,9 @@ def needs(*tools):
 
 def documented(start):
     """The words after `start`, in the manual's command that has it."""
-    (rest,) = re.findall(
-        rf"^(?:\w+=\S+ )*{start} (.*)", (ROOT / "docs/deploy.md").read_text(), re.M
-    )
-    return shlex.split(rest, comments=True)
+    programs = [command.program for command in commands_of(ROOT / "docs/deploy.md")]
+    (program,) = [program for program in programs if program.startswith(start)]
+    return program.removeprefix(start).split()
 
 
 def run(*words):

@@ -10,6 +10,7 @@ import pytest
 
 from host_client import PATIENCE
 from host_support import EXECUTABLE
+from manual import blocks
 from support import ROOT
 
 needs_tools = pytest.mark.skipif(
@@ -69,6 +70,10 @@ def test_only_what_is_missing_is_named_and_cuda_only_if_required(tmp_path):
         options = {"KVTIER_CUDA": cuda, "KVTIER_REQUIRE_CUDA": "ON"}
         error = refusal(tmp_path, CMAKE_DISABLE_FIND_PACKAGE_spdlog="OFF", **options)
         assert (packages(error), cause in " ".join(error.split())) == ([], True)
+
+
+def test_the_manual_has_only_blocks_that_the_script_runs():
+    assert {block.language for block in blocks(ROOT / "docs/install.md")} == {"sh"}
 
 
 def test_in_the_demo_the_second_process_fetches_what_the_first_stored():
