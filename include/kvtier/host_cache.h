@@ -139,6 +139,15 @@ class HostCache {
   absl::Status Touch(absl::Span<const PageKey> keys) const;
   absl::Status TouchGroups(absl::Span<const GroupKeys> groups) const;
 
+  // For an engine that backs a page up when its device evicts it, so that each is kept once. Says
+  // that the device has the first `count` of a chain's `keys`, and not the rest. It is no use.
+  //
+  // The pool evicts its copies of the former before any other page, though after their descendants.
+  // A hold undoes that, as does the engine's end, and it spares the pages that another engine has
+  // used. The rest rank as their last request left them, even if the pool lacked them then: for
+  // that, give the keys from the first page on, and report requests with TouchGroups.
+  absl::Status NoteOnDevice(absl::Span<const PageKey> keys, int64_t count) const;
+
   // Fetches those of `keys` that follow the ones in memory, as far as the stores have them.
   absl::StatusOr<HostFetch> StartFetch(absl::Span<const PageKey> keys) const;
 

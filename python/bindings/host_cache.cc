@@ -81,6 +81,12 @@ void TouchGroups(const PyHostCache& self, nb::handle group_list) {
   Unlocked([&] { return cache->TouchGroups(groups); });
 }
 
+void NoteOnDevice(const PyHostCache& self, nb::handle key_list, int64_t count) {
+  const auto cache = self.Get();
+  const std::vector<PageKey> keys = ReadKeys(key_list);
+  Unlocked([&] { return cache->NoteOnDevice(keys, count); });
+}
+
 nb::list LookupEach(const PyHostCache& self, nb::handle keys) {
   nb::list flags;
   for (const bool found : OnKeys<&HostCache::LookupEach>(self, keys)) flags.append(found);
@@ -196,6 +202,7 @@ void BindHostCache(nb::module_& module) {
       .def("abandon", OnKeys<&HostCache::Abandon>, "keys"_a)
       .def("touch", OnKeys<&HostCache::Touch>, "keys"_a)
       .def("touch_groups", TouchGroups, "groups"_a)
+      .def("note_on_device", NoteOnDevice, "keys"_a, "count"_a)
       .def(
           "start_fetch",
           [](const PyHostCache& self, nb::handle keys) {

@@ -503,6 +503,12 @@ class HostCache(Closable):
         """Tells the policy that one request used `keys`."""
     def touch_groups(self, groups: Iterable[GroupKeys]) -> None:
         """The same for a model with windows or recurrent state. The first group names it."""
+    def note_on_device(self, keys: Iterable[bytes], count: int) -> None:
+        """Says that the engine's device has the first `count` of a chain's keys, and not the rest.
+
+        The pool evicts its copies of the former first, unless another engine has used them. The
+        rest rank as the last request of `touch_groups` left them.
+        """
     def start_fetch(self, keys: Iterable[bytes]) -> HostFetch:
         """Fetches the keys that follow those in memory, as far as the stores have them."""
     def lookup_each(self, keys: Iterable[bytes]) -> list[bool]:

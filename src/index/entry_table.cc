@@ -308,6 +308,14 @@ void EntryTable::UseWindows(absl::Span<const uint64_t> digests, const Found& fou
   evictor_->OnGroupsUse(digests, {&use, 1});
 }
 
+void EntryTable::NoteReturn(absl::Span<const PageKey> keys) {
+  const std::vector<uint64_t> digests = DigestsOf(keys);
+  Found found = FindFew(keys, digests);
+  GroupUse chain = {.entries = std::move(found.entries), .places = std::move(found.places)};
+  MarkUsed(chain);
+  evictor_->OnReturn(digests, chain);
+}
+
 void EntryTable::MarkUsed(GroupUse& use) {
   for (int64_t i = 0; i < std::ssize(use.entries); ++i) {
     Entry& entry = entries_[use.entries[i]];

@@ -79,6 +79,13 @@ class EntryTable {
   // The same with an evictor of the caller's, unless that is null.
   static absl::StatusOr<EntryTable> Create(int64_t capacity, int page_size, EvictionPolicy policy,
                                            std::unique_ptr<Evictor> evictor);
+  // Replaces the evictor, while the table is empty, by a `Wrapper` that is made of it and `args`.
+  template <typename Wrapper, typename... Args>
+  Wrapper& WrapEvictor(Args... args) {
+    assert(size_ == 0);
+    evictor_ = std::make_unique<Wrapper>(std::move(evictor_), args...);
+    return static_cast<Wrapper&>(*evictor_);
+  }
 
   const Entry& operator[](EntryId id) const { return entries_[id]; }
   void SetNote(EntryId id, Note note) { entries_[id].note_ = note; }
@@ -147,6 +154,8 @@ class EntryTable {
   void UseGroups(absl::Span<const GroupKeys> groups);
   // The same for one group with that `window`.
   void UseWindows(absl::Span<const uint64_t> digests, const Found& found, int64_t window);
+  // As the evictor's OnReturn, for those of `keys` that it has, which are held.
+  void NoteReturn(absl::Span<const PageKey> keys);
 
   // How many entries to evict before taking `pages` from a tier with `free_pages`. With `keep_runs`
   // a full tier of small pages also keeps a few pages free. Each allocation cuts a run, and the cut

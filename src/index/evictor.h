@@ -57,6 +57,9 @@ class Evictor {
   // The same for a request in several groups. `digests` has at least one, for each of its pages.
   virtual void OnGroupsUse(absl::Span<const uint64_t> digests,
                            absl::Span<const GroupUse> groups) = 0;
+  // No use: these entries of a chain have come back from another tier, and rank as its last
+  // request left them. `digests` has one for each page of the chain. None is a candidate.
+  virtual void OnReturn(absl::Span<const uint64_t> /*digests*/, const GroupUse& /*chain*/) {}
 
   // Neither call is a use: a page may be held and let go by a request that never runs, and a
   // parent becomes a candidate right after its last child has left.

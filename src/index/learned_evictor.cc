@@ -64,6 +64,21 @@ void LearnedEvictor::OnGroupsUse(absl::Span<const uint64_t> digests,
   last_victim_ = next_victim_ = kNoEntry;
 }
 
+void LearnedEvictor::OnReturn(absl::Span<const uint64_t> digests, const GroupUse& chain) {
+  const std::vector<uint32_t> fingerprints(digests.begin(), digests.end());
+  size_t i = 0;
+  for (const UseHistory::Piece& piece : history_.Recall(fingerprints)) {
+    for (; i < chain.entries.size() && chain.places[i] < piece.end; ++i) {
+      const EntryId id = chain.entries[i];
+      pages_[id].stretch = piece.stretch;
+      pages_[id].time = history_.TimeOf(piece.stretch);
+      roles_[id] = {};
+    }
+  }
+  sample_.clear();
+  last_victim_ = next_victim_ = kNoEntry;
+}
+
 // A page shares the fate of the stretch that it ends in. So does the last window of each stretch,
 // where requests resume. Earlier windows serve only a request that turns off there.
 void LearnedEvictor::Assign(const GroupUse& group, absl::Span<const UseHistory::Piece> pieces,

@@ -19,6 +19,7 @@ class LearnedEvictor final : public Evictor {
   void OnInsert(const NewEntry& entry) override;
   void OnUse(const ChainUse& use) override;
   void OnGroupsUse(absl::Span<const uint64_t> digests, absl::Span<const GroupUse> groups) override;
+  void OnReturn(absl::Span<const uint64_t> digests, const GroupUse& chain) override;
   void AddCandidate(EntryId id) override;
   void RemoveCandidate(EntryId id) override;
   EntryId PopVictim() override;

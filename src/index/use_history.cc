@@ -94,6 +94,17 @@ std::vector<UseHistory::Piece> UseHistory::Record(absl::Span<const uint32_t> fin
   return pieces;
 }
 
+std::vector<UseHistory::Piece> UseHistory::Recall(absl::Span<const uint32_t> fingerprints) const {
+  std::vector<Piece> pieces;
+  for (int32_t at = 0; at < std::ssize(fingerprints); at = pieces.back().end) {
+    const StretchId id = Find(fingerprints, at);
+    const auto same = static_cast<int32_t>(CountSame(id, fingerprints, at));
+    if (same == 0) break;
+    pieces.push_back({at, at + same, id});
+  }
+  return pieces;
+}
+
 std::optional<float> UseHistory::HitDensity(StretchId id, uint32_t time) const {
   const Stretch& stretch = stretches_[id];
   if (stretch.tags.empty() || stretch.past.time != time) return std::nullopt;
@@ -133,17 +144,24 @@ StretchId UseHistory::Find(absl::Span<const uint32_t> fingerprints, int32_t at) 
   return found == by_name_.end() ? kNoStretch : found->second;
 }
 
+size_t UseHistory::CountSame(StretchId id, absl::Span<const uint32_t> fingerprints,
+                             int32_t at) const {
+  if (id == kNoStretch) return 0;
+  const std::string& tags = stretches_[id].tags;
+  const size_t limit = std::min(tags.size(), fingerprints.size() - at);
+  size_t same = 0;
+  while (same < limit && tags[same] == TagOf(fingerprints[at + same])) ++same;
+  return same;
+}
+
 // Takes the pages from `at` on out of the stretch that starts there, and counts their use.
 std::optional<UseHistory::Match> UseHistory::Claim(absl::Span<const uint32_t> fingerprints,
                                                    int32_t at, uint32_t duration) {
   const StretchId id = Find(fingerprints, at);
-  if (id == kNoStretch) return std::nullopt;
+  const size_t same = CountSame(id, fingerprints, at);
+  if (same == 0) return std::nullopt;
   Stretch& stretch = stretches_[id];
   std::string& tags = stretch.tags;
-  const size_t limit = std::min(tags.size(), fingerprints.size() - at);
-  size_t same = 0;
-  while (same < limit && tags[same] == TagOf(fingerprints[at + same])) ++same;
-  if (same == 0) return std::nullopt;
 
   // The wait ended when the request began, though that is known only now.
   const uint32_t age = now_ - stretch.past.time;

@@ -39,6 +39,9 @@ class UseHistory {
   // Records a request of at least one page that began `duration` requests ago, and advances the
   // clock. The pieces cover it.
   std::vector<Piece> Record(absl::Span<const uint32_t> fingerprints, uint32_t duration);
+  // The stretches that a request's leading pages are in, as far as it remembers them.
+  std::vector<Piece> Recall(absl::Span<const uint32_t> fingerprints) const;
+  uint32_t TimeOf(StretchId id) const { return stretches_[id].past.time; }
   // For a stretch that was recorded at `time`. Empty if it has been forgotten.
   std::optional<float> HitDensity(StretchId id, uint32_t time) const;
   // The cache has lost a page that a hit on the stretch needs. Its density is 0 until it is used.
@@ -93,6 +96,8 @@ class UseHistory {
 
   void CountResumption(const Match& match);
   StretchId Find(absl::Span<const uint32_t> fingerprints, int32_t at) const;
+  // How many of the stretch's pages the request has, from its page `at` on.
+  size_t CountSame(StretchId id, absl::Span<const uint32_t> fingerprints, int32_t at) const;
   std::optional<Match> Claim(absl::Span<const uint32_t> fingerprints, int32_t at,
                              uint32_t duration);
   static Traits Describe(const Match& match, const Match* before, int32_t added);

@@ -113,6 +113,7 @@ class PageTier {
   // The same for entries that stand alone, which need not be held.
   void UseWindows(absl::Span<const uint64_t> digests, const EntryTable::Found& found,
                   int64_t window);
+  void NoteReturn(absl::Span<const PageKey> keys) { table_.NoteReturn(keys); }
   void MarkBackedUp(absl::Span<const EntryId> entries) {
     for (const EntryId id : entries) table_.SetFlag(id, EntryTable::Flag::kBackedUp);
   }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvtier
-from host_client import PAGE, PATIENCE, content, eventually, topic
+from host_client import PAGE, PATIENCE, content, eventually, play, topic
 from host_support import stays
 from kvtier import CacheEvent, HostCache, PoolRequest
 from support import GEOMETRY, planes, refused, run_python, same_bits
@@ -189,6 +189,76 @@ def test_keys_that_form_no_chain_are_answered_each_alone(machine):
     assert client.reserve_each(KEYS).positions == [0, 2]
     with pytest.raises(kvtier.FailedPreconditionError, match="closed"):
         fetch.wait()
+
+
+@pytest.fixture(params=["learned", "lru"])
+def full_pool(machine, request):
+    """An engine whose four topics fill the pool, oldest first."""
+    machine.serve("--eviction", request.param, pages=16)
+    with HostCache.connect(machine.socket, page_bytes=PAGE, timeout=PATIENCE) as cache:
+        for name in "abcd":
+            play(cache, topic(name, 4))
+        yield cache
+
+
+def next_victims(cache):
+    fresh = cache.reserve(topic("new", 4))
+    cache.abandon(fresh.keys)
+    return fresh.evicted[::-1]
+
+
+def test_pages_that_the_device_has_leave_first(full_pool):
+    full_pool.note_on_device(topic("c", 6), 5)
+    assert next_victims(full_pool) == topic("c", 4)
+
+
+@pytest.mark.parametrize("undone_by", ["eviction", "hold", "descendant"])
+def test_pages_that_the_device_may_lack_rank_as_before(full_pool, undone_by):
+    keys = topic("c", 4)
+    full_pool.note_on_device(keys, 4)
+    if undone_by == "hold":
+        full_pool.release(keys[: len(full_pool.hold(keys))])
+    else:
+        full_pool.note_on_device(keys, 0 if undone_by == "eviction" else 3)
+    assert next_victims(full_pool) == topic("a", 4)
+
+
+@pytest.mark.parametrize("is_earlier", [True, False])
+def test_a_page_that_another_engine_has_used_is_not_surplus(machine, full_pool, is_earlier):
+    with HostCache.connect(machine.socket, page_bytes=PAGE, timeout=PATIENCE) as other:
+        calls = [other.touch, lambda keys: full_pool.note_on_device(keys, 4)]
+        for call in calls if is_earlier else calls[::-1]:
+            call(topic("c", 4))
+        assert next_victims(full_pool) == topic("a", 4)
+
+
+def test_an_engine_that_has_ended_has_no_device_and_is_no_other_user(machine, full_pool):
+    with HostCache.connect(machine.socket, page_bytes=PAGE, timeout=PATIENCE) as successor:
+        full_pool.note_on_device(topic("c", 4), 4)
+        full_pool.close()
+        eventually(lambda: len(machine.status()["engines"]) == 1)
+        successor.note_on_device(topic("d", 4), 4)
+        assert sorted(successor.reserve(topic("new", 8)).evicted) == sorted(
+            topic("a", 4) + topic("d", 4)
+        )
+
+
+def test_pages_from_the_device_rank_as_their_request_left_them(machine):
+    machine.serve(pages=16)
+    with HostCache.connect(machine.socket, page_bytes=PAGE, timeout=PATIENCE) as cache:
+        keys = topic("a", 4)
+        cache.touch_groups([kvtier.GroupKeys(keys=keys)])
+        for name in "bcd":
+            play(cache, topic(name, 4))
+        cache.publish(cache.reserve(keys).keys)
+        cache.note_on_device(keys, 0)
+        assert next_victims(cache) == keys
+
+
+@pytest.mark.parametrize("count", [-1, 5])
+def test_a_count_outside_the_keys_is_refused(full_pool, count):
+    with pytest.raises(kvtier.InvalidArgumentError, match=f"count is {count}"):
+        full_pool.note_on_device(topic("c", 4), count)
 
 
 def test_a_lease_outlives_its_engine_until_it_is_replaced_or_expires(machine, client):

@@ -139,6 +139,13 @@ absl::Status HostCache::TouchGroups(absl::Span<const GroupKeys> groups) const {
   return CallWith(*impl_, std::move(request), keys).status();
 }
 
+absl::Status HostCache::NoteOnDevice(Keys keys, int64_t count) const {
+  KVTIER_RETURN_IF_ERROR(internal::CheckRange("count", count, 0, std::ssize(keys)));
+  WireRequest request = internal::RequestFor(Verb::kNoteOnDevice);
+  request.count = count;
+  return CallWith(*impl_, std::move(request), keys).status();
+}
+
 absl::StatusOr<HostFetch> HostCache::StartFetch(Keys keys) const {
   return Fetch(impl_, keys, /*each=*/false);
 }

@@ -150,6 +150,8 @@ absl::Status Dialogue::ServePool(const WireRequest& request, Answer& answer) {
       KVTIER_ASSIGN_OR_RETURN(const std::vector<GroupKeys> groups, UnpackGroups(request));
       return pool.TouchGroups(*seat_, groups);
     }
+    case Verb::kNoteOnDevice:
+      return pool.NoteOnDevice(*seat_, list.keys, request.count);
     case Verb::kLease: {
       const absl::Duration time = absl::Nanoseconds(request.nanoseconds);
       KVTIER_RETURN_IF_ERROR(CheckLease(request.name, time));

@@ -17,12 +17,14 @@ constexpr absl::Duration kBetweenSweeps = absl::Seconds(1);
 
 }  // namespace
 
-ServedPool::ServedPool(const Spec& spec, std::unique_ptr<HitEstimator> estimator)
+ServedPool::ServedPool(const Spec& spec, std::unique_ptr<HitEstimator> estimator,
+                       SurplusEvictor& evictor)
     : page_bytes_(spec.memory.page_bytes),
       share_(spec.share),
       estimator_(std::move(estimator)),
       allocator_(0, spec.index.pages),
-      known_(spec.index.pages) {}
+      known_(spec.index.pages),
+      users_(evictor, spec.index.pages) {}
 
 absl::StatusOr<std::shared_ptr<ServedPool>> ServedPool::Create(const Spec& spec) {
   const PageIndexOptions& index = spec.index;
@@ -34,7 +36,8 @@ absl::StatusOr<std::shared_ptr<ServedPool>> ServedPool::Create(const Spec& spec)
   KVTIER_ASSIGN_OR_RETURN(EntryTable table,
                           EntryTable::Create(index.pages, index.page_size, index.eviction));
   KVTIER_ASSIGN_OR_RETURN(std::unique_ptr<HitEstimator> estimator, HitEstimator::Create(index));
-  std::shared_ptr<ServedPool> pool(new ServedPool(spec, std::move(estimator)));
+  auto& evictor = table.WrapEvictor<SurplusEvictor>(index.pages);
+  std::shared_ptr<ServedPool> pool(new ServedPool(spec, std::move(estimator), evictor));
   // Fetched pages give way to reservations, so they need no quota.
   KVTIER_ASSIGN_OR_RETURN(
       pool->tier_,
@@ -57,6 +60,7 @@ ServedPool::~ServedPool() {
 void ServedPool::Retract(absl::Span<const EntryId> entries) {
   mutex_.AssertHeld();
   for (const EntryId id : entries) known_[id] = false;
+  users_.Forget(entries);
   for (Seat& seat : seats_) seat.announcements_.Retract(entries);
 }
 
@@ -86,7 +90,9 @@ void ServedPool::LeaveSeat(const Seat& seat) {
 bool ServedPool::CloseAccount(const std::string& attachment) {
   const MutexLock lock(mutex_);
   const auto account = accounts_.extract(attachment);
-  if (account.empty() || account.mapped().pages() == 0) return false;
+  if (account.empty()) return false;
+  users_.Forget(account.mapped());
+  if (account.mapped().pages() == 0) return false;
   account.mapped().Close();
   return true;
 }
@@ -119,6 +125,8 @@ ServedPool::Held ServedPool::Hold(Seat& seat, const KeyList& list) {
   const MutexLock lock(mutex_);
   const PageTier& tier = pages();
   Held held = {.entries = seat.account_.Hold(list)};
+  // No engine asks for what its device has.
+  users_.SetOnDevice(seat.account_, held.entries, false);
   held.pages.reserve(held.entries.size());
   requested_pages_ += std::ssize(list.keys);
   for (const EntryId id : held.entries) {
@@ -147,6 +155,7 @@ absl::Status ServedPool::EndReservations(Seat& seat, absl::Span<const EntryId> e
   KVTIER_RETURN_IF_ERROR(seat.account_.EndReservations(entries, written));
   if (!written) return absl::OkStatus();
   for (const EntryId id : entries) known_[id] = true;
+  users_.SetOnDevice(seat.account_, entries, false);
   seat.announcements_.Announce(entries);
   tier_->writer().Store(entries, nullptr);
   return absl::OkStatus();
@@ -176,7 +185,19 @@ absl::Status ServedPool::TouchGroups(Seat& seat, absl::Span<const GroupKeys> gro
   return absl::OkStatus();
 }
 
+absl::Status ServedPool::NoteOnDevice(Seat& seat, absl::Span<const PageKey> keys, int64_t count) {
+  KVTIER_RETURN_IF_ERROR(CheckRange("count", count, 0, std::ssize(keys)));
+  const MutexLock lock(mutex_);
+  const Holds on_device(pages(), keys.first(count));
+  const Holds others(pages(), keys.subspan(count));
+  users_.SetOnDevice(seat.account_, on_device.entries(), true);
+  users_.SetOnDevice(seat.account_, others.entries(), false);
+  if (count < std::ssize(keys)) pages().NoteReturn(keys);
+  return absl::OkStatus();
+}
+
 void ServedPool::ReportUse(Seat& seat, absl::Span<const EntryId> entries) {
+  users_.Add(seat.account_, entries);
   seat.announcements_.Announce(entries);
   if (tier_->writer().enabled()) tier_->writer().Refresh(pages().PublishedKeysOf(entries));
 }

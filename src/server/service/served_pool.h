@@ -15,6 +15,7 @@
 #include "server/service/hit_estimator.h"
 #include "server/service/leases.h"
 #include "server/service/open_fetches.h"
+#include "server/service/page_users.h"
 #include "tier/host_tier.h"
 
 namespace kvtier::internal {
@@ -71,6 +72,7 @@ class ServedPool {
   absl::Status EndReservations(Seat& seat, absl::Span<const EntryId> entries, bool written);
   void Touch(Seat& seat, absl::Span<const PageKey> keys);
   absl::Status TouchGroups(Seat& seat, absl::Span<const GroupKeys> groups);
+  absl::Status NoteOnDevice(Seat& seat, absl::Span<const PageKey> keys, int64_t count);
   int64_t Lease(const std::string& name, absl::Span<const PageKey> keys, absl::Duration time);
   CacheEvents TakeEvents(Seat& seat);
 
@@ -92,7 +94,7 @@ class ServedPool {
   StorageStats storage_stats();
 
  private:
-  ServedPool(const Spec& spec, std::unique_ptr<HitEstimator> estimator);
+  ServedPool(const Spec& spec, std::unique_ptr<HitEstimator> estimator, SurplusEvictor& evictor);
 
   PageTier& pages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return tier_->pages(); }
   // Ends the leases and fetches whose time is over. No thread does that: it comes before whatever
@@ -113,6 +115,7 @@ class ServedPool {
   PageAllocator allocator_;
   // By entry: an engine has written or held it since it came, so a hit on it is one in memory.
   std::vector<bool> known_ ABSL_GUARDED_BY(mutex_);
+  PageUsers users_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Account> accounts_ ABSL_GUARDED_BY(mutex_);
   std::list<Seat> seats_ ABSL_GUARDED_BY(mutex_);
   std::optional<Leases> leases_ ABSL_GUARDED_BY(mutex_);
