@@ -257,11 +257,16 @@ class Scheduler:
         return loaded
 
     @in_context
+    def evict(self, tokens):
+        self.tree.evict(EvictParams(num_tokens=tokens))
+
+    @in_context
     def empty_device(self):
         """Fails if SGLang has lost a slot, or still has a page locked."""
         self.settle()
         size = DEVICE_PAGES * self.page_size
-        self.tree.evict(EvictParams(num_tokens=size))
+        self.evict(size)
+        self.linker._backups.end_writes()
         assert self.model.allocator.available_size() == size
         self._scramble()
 

@@ -72,6 +72,11 @@ def test_modes_that_are_not_served(machine, start, arguments, error):
         start(**arguments)
 
 
+def test_sglang_itself_refuses_its_mla_dedup_for_this_linker(start):
+    with pytest.raises(ValueError, match="--enable-linker-mla-dedup requires the Mooncake linker"):
+        start(enable_linker_mla_dedup=True)
+
+
 class PoolWithMoreState(memory_pool.MHATokenToKVPool):
     pass
 

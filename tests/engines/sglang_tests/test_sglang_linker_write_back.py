@@ -1,15 +1,19 @@
 """With --hicache-write-policy write_back, a page goes to the host when the device evicts it."""
 
 import functools
+import itertools
 import random
+from typing import NamedTuple
 
 import pytest
+import torch
 from sglang_models import DEVICE_PAGES, MODELS
 from sglang_scheduler import cached_pages, clear, held_pages, prompt
 
 from host_client import eventually
 from kvtier import _core
 from kvtier.engines.sglang import _hits
+from kvtier.engines.sglang._streams import CopyStream
 
 WITH_ONE_POOL = [name for name in MODELS if not name.startswith(("window", "recurrent"))]
 
@@ -49,6 +53,64 @@ def test_slots_are_not_reused_until_their_copy_has_ended(machine, start):
     engine.linker._backups._ready_stream = lambda: stream._sleep(300) or stream
     engine.run(prompt(2, 160))
     assert engine.run(prompt(1, 161)) == 160
+
+
+def test_an_eviction_only_orders_the_streams_and_a_look_up_waits_for_its_own_pages(machine, start):
+    machine.serve(pages=128)
+    engine, copies, schedule = start(), _core.Stream("cpu"), _core.Stream("cpu")
+    engine.run(prompt(1, 32))
+    engine.linker._backups._ready_stream = lambda: copies._sleep(1500) or copies
+    engine.linker.pools["kv"].wait = lambda transfer: transfer.wait(schedule)
+    engine.evict(32)
+    assert engine.promise(prompt(2, 33)).host_hit_length == 0
+    engine.poll()
+    assert engine.linker.pools["kv"].cache.stats().evictable_pages == 0
+    assert engine.run(prompt(1, 33)) == 32
+
+
+def test_a_loaded_page_makes_room_before_any_that_the_device_lacks(machine, start):
+    machine.serve(pages=32)
+    engine = start()
+    for topic in (1, 2, 3, 4):
+        engine.run_afresh(prompt(topic, 33))
+    engine.empty_device()
+    engine.run(prompt(5, 33))
+    assert engine.run(prompt(4, 33)) == 32
+    engine.evict(32)
+    engine.poll()
+    cache = engine.linker.pools["kv"].cache
+    assert cache.stats().evictions == 8
+    hits = [engine.promise(prompt(topic, 33)).host_hit_length for topic in (1, 2)]
+    assert hits == [32, 32]
+    engine.linker._promises.drop_all()
+    assert [engine.promise(prompt(topic, 33)).host_hit_length for topic in (3, 5)] == [32, 32]
+
+
+def test_a_prefill_evicts_for_the_next(machine, start):
+    machine.serve(pages=128)
+    engine = start()
+    for topic in range(16):
+        engine.run(prompt(topic, 32))
+        assert engine.model.allocator.available_size() >= 32
+    assert engine.run(prompt(0, 33)) == 32
+
+
+class Ready(NamedTuple):
+    indices_ready: int
+    forward_done: int
+
+    def wait(self, stream):
+        stream.append(self)
+
+
+def test_only_the_backups_beside_a_launch_do_not_wait_for_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: [])
+    clock = itertools.count()
+    stream = CopyStream("cuda:0", lambda: Ready(*[next(clock)] * 2))
+    stream.note_launch_is_next()
+    with stream.beside_launch():
+        stream.ready()
+    assert stream.ready() == [(1, 0), (2, 2)]
 
 
 def test_making_room_for_a_hit_costs_other_promises_but_not_that_hit(machine, start, monkeypatch):

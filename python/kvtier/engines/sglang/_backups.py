@@ -54,15 +54,47 @@ class Backups:
         self._make_room = make_room
         self._running: deque[_Backup] = deque()
         self._results: deque[bool] = deque()
+        # Those of `write`, of which SGLang does not hear.
+        self._evictions: deque[_Backup] = deque()
 
     def start(self, node: Sequence[Pages]) -> None:
         """Copies the pages that the cache lacks and nobody is writing. It always gives a result."""
         self._running.append(self._begin(node, may_defer=bool(self._running)))
 
     def write(self, node: Sequence[Pages]) -> Written:
-        """The same, but it returns only when the device's pages may be overwritten."""
+        """The same for pages that SGLang frees, with no result.
+
+        The current stream may overwrite them once it returns, and so may what waits for that.
+        """
         backup = self._begin(node, may_defer=False)
-        return Written(sum(len(copy.reserved) for copy in backup.copies), _end(backup))
+        if backup.copies:
+            self._evictions.append(backup)
+        try:
+            for copy in backup.copies:
+                copy.group.wait(copy.transfer)
+        except kvtier.Error:
+            self.end_writes()
+        return Written(sum(len(copy.reserved) for copy in backup.copies), backup.is_whole)
+
+    def poll_writes(self) -> None:
+        """Publishes those that have ended."""
+        while self._evictions and all(_has_ended(copy) for copy in self._evictions[0].copies):
+            _end(self._evictions.popleft())
+
+    def end_writes(self) -> bool:
+        """Blocks for all, and publishes them. Returns whether there were any."""
+        were_any = bool(self._evictions)
+        while self._evictions:
+            _end(self._evictions.popleft())
+        return were_any
+
+    def end_writes_of(self, group: Group, hashes: Sequence[str]) -> None:
+        """Blocks only if one of these pages is still on its way."""
+        self.poll_writes()
+        wanted = set(group.keys(hashes)) if self._evictions else set()
+        copies = (copy for backup in self._evictions for copy in backup.copies)
+        if any(not wanted.isdisjoint(copy.reserved) for copy in copies):
+            self.end_writes()
 
     def count_ended(self) -> int:
         """Publishes what has ended, and counts the results that have not been taken."""
@@ -84,6 +116,7 @@ class Backups:
         while self._running:
             _end(self._running.popleft())
         self._results.clear()
+        self.end_writes()
 
     def _begin(self, node: Sequence[Pages], *, may_defer: bool) -> _Backup:
         lists, deferred, is_whole = [], [], True
@@ -112,7 +145,8 @@ class Backups:
         """The key and host page for each position to be written, ascending, and the unplaced."""
         group, keys = pages.group, pages.group.keys(pages.hashes)
         places: dict[int, tuple[bytes, int]] = {}
-        for is_last_attempt in (False, True):
+        remedies = iter((self.end_writes, self._make_room))
+        while True:
             if group.window is None:
                 fresh = group.cache.reserve(keys[:MOST_KEYS_IN_A_CALL])
                 positions = fresh.positions
@@ -121,9 +155,8 @@ class Backups:
                 fresh = group.cache.reserve_each(keys[::-1][:MOST_KEYS_IN_A_CALL])
                 positions = [len(keys) - 1 - position for position in fresh.positions]
             places.update(zip(positions, zip(fresh.keys, fresh.pages, strict=True), strict=True))
-            if is_last_attempt or fresh.unplaced == 0 or not self._make_room():
-                break
-        return dict(sorted(places.items())), fresh.unplaced
+            if fresh.unplaced == 0 or not any(make_room() for make_room in remedies):
+                return dict(sorted(places.items())), fresh.unplaced
 
 
 def _end(backup: _Backup) -> bool:

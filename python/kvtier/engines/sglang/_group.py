@@ -76,6 +76,14 @@ class Group:
     def load(self, ids: list[int], pages: torch.Tensor, stream: Any) -> kvtier.Transfer:
         return self._engine.load(ids, pages, stream=stream)
 
+    def wait(self, transfer: kvtier.Transfer) -> None:
+        """Orders the current stream behind it. A GPU's never blocks."""
+        transfer.wait()
+
+    def note_on_device(self, hashes: Sequence[str], count: int) -> None:
+        leading = hashes[:MOST_KEYS_IN_A_CALL]
+        self.cache.note_on_device(self.keys(leading), min(count, len(leading)))
+
     def wait_until(self, load: kvtier.Transfer, layer: int) -> None:
         """Orders the current stream behind what `load` brings of the model's layers to `layer`."""
         if count := bisect_right(self._layout.layers, layer):
@@ -86,7 +94,7 @@ class Group:
             part.close()
 
 
-def report_use(groups: Iterable[Group], hashes: Sequence[str]) -> None:
+def report_use(groups: Iterable[Group], hashes: Sequence[str], *, is_backed_up: bool) -> None:
     """Tells each of the server's pools of one request. Groups with equal pages share a pool."""
     by_size: dict[int, list[Group]] = {}
     for group in groups:
@@ -94,7 +102,8 @@ def report_use(groups: Iterable[Group], hashes: Sequence[str]) -> None:
     for sharing in by_size.values():
         first = sharing[0]
         leading = hashes[: MOST_KEYS_IN_A_CALL // len(sharing)]
-        if len(sharing) == 1 and first.window is None:
+        # Only touch_groups remembers the pages that the pool lacks.
+        if is_backed_up and len(sharing) == 1 and first.window is None:
             first.cache.touch(first.keys(leading))
         else:
             first.cache.touch_groups(

@@ -1,13 +1,14 @@
 """SGLang's UnifiedCacheLinker on a HostCache."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
-from sglang.srt.runtime_context import get_memory, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel
 
 import kvtier
 from kvtier.engines._options import MOST_KEYS_IN_A_CALL, read_sharing
@@ -19,8 +20,13 @@ from kvtier.engines.sglang._hits import Hit, Promises, find_longest, hold_longes
 from kvtier.engines.sglang._identity import Identity
 from kvtier.engines.sglang._loads import Loads
 from kvtier.engines.sglang._ranks import Ranks
+from kvtier.engines.sglang._streams import CopyStream
 
 _LOGGER = logging.getLogger("kvtier")
+# Under write-back the GPU keeps room for the largest of so many prefills, up to a part of its
+# pages. On the agents' trace an eighth costs .012 of hits, and hides three quarters of the backups.
+_REMEMBERED_PREFILLS = 16
+_PAGES_PER_FREE_PAGE = 8
 
 
 class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
@@ -70,8 +76,10 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         self._full, *self._others = self.pools.values()
         self._may_have_stores = read_sharing(options)
         self.forward_stream = forward_stream
-        device = layouts[0].pool.device
-        self._stream = None if device == "cpu" else torch.cuda.Stream(device)
+        self._stream = CopyStream(layouts[0].pool.device, self.record_transfer_ready)
+        self._most_free_slots = layouts[0].pool.pages // _PAGES_PER_FREE_PAGE * params.page_size
+        self._prefills: deque[int] = deque(maxlen=_REMEMBERED_PREFILLS)
+        self._is_prefilling = False
 
         self._fetches: dict[Hashable, Fetch] = {}
         self._promises = Promises()
@@ -79,8 +87,11 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         make_room = (
             self._promises.drop_all_but_last if self.writes_back else self._promises.drop_all
         )
-        self._backups = Backups(self._ready_stream, make_room)
-        self._loads = Loads(1 + max(each.layers[-1] for each in layouts), self._ready_stream)
+        self._backups = Backups(self._stream.ready, make_room)
+        # A prefill server writes into a decode server's slots, behind none of its streams.
+        self._has_remote_writers = get_disagg().disaggregation_mode == "decode"
+        layers = 1 + max(each.layers[-1] for each in layouts)
+        self._loads = Loads(layers, self._stream.ready, keeps_once=self.writes_back)
         self.layer_done_counter = self._loads
         _LOGGER.info(
             "kvtier keeps %s on %s, in the namespace %s",
@@ -98,9 +109,10 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
             self._fetches[attempt] = Fetch(self._full, self._others, pages)
 
     def on_step(self) -> None:
-        """SGLang asks only about the requests that it could run, so this serves the others."""
+        # SGLang asks only about the requests that it could run, so this serves the others.
         for fetch in self._fetches.values() if self._others else ():
             fetch.is_done()
+        self._backups.poll_writes()
 
     def may_admit(self, attempt: Hashable) -> bool:
         fetch = self._fetches.get(attempt)
@@ -116,15 +128,23 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         self._promises.drop(rid)
 
     def on_finished(self, hashes: Sequence[str]) -> None:
-        report_use(self.pools.values(), hashes)
+        report_use(self.pools.values(), hashes, is_backed_up=not self.writes_back)
 
     def on_evicting(self, transfers: _tree_hooks.NodeTransfers) -> Written:
         pages = self._pages_of(transfers[0], transfers)
         written = self._backups.write([pages])
-        # The host lacked them when their request ended, so its policy has not heard of them.
-        if written.pages:
-            report_use([self._full], pages.hashes)
+        self._full.note_on_device(pages.hashes, len(pages.hashes) - len(transfers[0].keys))
+        if self._has_remote_writers:
+            self._backups.end_writes()
         return written
+
+    def on_launched(self, prompts: Callable[[], int], keep_free: Callable[[int], None]) -> None:
+        """Under write-back, evicts for the next prefill, so that the backups run beside this."""
+        if self._is_prefilling:
+            self._is_prefilling = False
+            self._prefills.append(prompts())
+            with self._stream.beside_launch():
+                keep_free(min(max(self._prefills), self._most_free_slots))
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
         self._promises.drop(rid)
@@ -149,6 +169,9 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         return False
 
     def start_layer_wise_loading(self) -> int:
+        if self.writes_back:
+            self._is_prefilling = True
+            self._stream.note_launch_is_next()
         return self._loads.start()
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
@@ -182,6 +205,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         asked = _by_name(transfers)
         hashes = asked[FULL].keys[:MOST_KEYS_IN_A_CALL]
         windows = {group: len(asked[group.name].keys) for group in self._others}
+        self._backups.end_writes_of(self._full, hashes)
         hit = hold_longest(self._full, windows, hashes)
         # Look-ups that only ranked the waiting requests may have used up the engine's share.
         held = hit.ends[-1] if hit else 0
@@ -208,12 +232,6 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
             ]
 
         return Pages(group, path.path_hashes(), slots)
-
-    def _ready_stream(self) -> Any:
-        """Behind the current stream and the forward pass. On the CPU both have ended."""
-        if self._stream is not None:
-            self.record_transfer_ready().wait(self._stream)
-        return self._stream
 
     def _stop_fetch(self, attempt: Hashable) -> None:
         if fetch := self._fetches.pop(attempt, None):

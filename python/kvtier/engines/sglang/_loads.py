@@ -29,12 +29,13 @@ class Loads:
 
     It is also SGLang's layer counter, of which SGLang uses `num_layers`, `consumer_index`,
     `set_consumer` and `wait_until`. `ready_stream` gives a stream that is behind all earlier use of
-    the device's pages.
+    the device's pages. With `keeps_once` the host learns that it can do without what has arrived.
     """
 
-    def __init__(self, layers: int, ready_stream: Callable[[], Any]) -> None:
+    def __init__(self, layers: int, ready_stream: Callable[[], Any], *, keeps_once: bool) -> None:
         self.num_layers = layers
         self._ready_stream = ready_stream
+        self._keeps_once = keeps_once
         self._queued: dict[str, _Load] = {}
         self._batches: dict[int, _Batch] = {}
         self._last_index = -1
@@ -100,6 +101,8 @@ class Loads:
                 _LOGGER.error("a load by kvtier has failed: %s", error)
                 has_landed = False
         for hit in batch.hits:
+            for part in hit.parts if has_landed and self._keeps_once else ():
+                part.group.cache.note_on_device(part.keys, len(part.keys))
             hit.release()
         return has_landed
 

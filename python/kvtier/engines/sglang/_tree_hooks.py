@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 from sglang.srt.session.streaming_session import is_virtual_node
@@ -58,6 +58,13 @@ class Listener(ABC):
     def on_evicting(self, transfers: "NodeTransfers") -> Written:
         """SGLang frees the node's slots as soon as this returns."""
 
+    @abstractmethod
+    def on_launched(self, prompts: Callable[[], int], keep_free: Callable[[int], None]) -> None:
+        """A batch's forward pass is queued, and its loads have ended.
+
+        `prompts` counts its prompts' tokens. `keep_free` evicts until so many slots are free.
+        """
+
 
 class NodeTransfers(list[Any]):
     """The transfers of an offload, with the way from the root to their node."""
@@ -85,6 +92,7 @@ def install() -> None:
         f"{_WRAPPER}.offload_nodes": _write_through,
         f"{_WRAPPER}._offload_node": _offload,
         f"{_TREE}._evict_device_leaf": _write_back,
+        f"{_TREE}.finish_external_linker_loads": _launched,
         f"{_TREE}.check_prefetch_progress": _may_admit,
         f"{_TREE}.checkpoint_into_tree": _checkpoint,
         f"{_UPDATER}.check_weights": _check_weights,
@@ -169,6 +177,17 @@ def _write_back(original: Callable[..., Any], tree: Any, node_id: Any, tracker: 
             if not written.is_whole:
                 metrics.increment_linker_failures("offload")
     return original(tree, node_id, tracker)
+
+
+def _launched(original: Callable[..., Any], tree: Any, reqs: Any) -> Any:
+    def keep_free(slots: int) -> None:
+        if (lacking := slots - tree.token_to_kv_pool_allocator.available_size()) > 0:
+            tree.evict(EvictParams(num_tokens=lacking))
+
+    failed = original(tree, reqs)
+    if listener := _listener(tree.linker):
+        listener.on_launched(lambda: sum(len(req.origin_input_ids) for req in reqs), keep_free)
+    return failed
 
 
 def _offload(original: Callable[..., None], wrapper: Any, node_id: Any, transfers: Any) -> None:
