@@ -10,7 +10,7 @@ PAGES_RUN_BY = {
 RUN_BY = {
     "scripts/demo": ".ci/run",
     "scripts/test": ".ci/run",
-    "pip install .": "scripts/test-engines",
+    "pip install .": "scripts/test-install",
 }
 
 # Their own parsers read their flags.
