@@ -112,6 +112,21 @@ def test_write_back_keeps_what_the_device_evicts(tmp_path, machine):
         eventually(lambda: is_idle(machine))
 
 
+def test_packed_pages_give_the_reply_of_a_hit_on_the_device(tmp_path, machine):
+    make_model(tmp_path / "model")
+    first, *others = make_prompts(4)
+    flags = ("--dtype", "bfloat16", "--page-size", "16")
+    with linked(tmp_path, *flags, cpu_bytes_to_use="16MiB", packed_pages=True) as server:
+        *_, on_device = (server.complete(first) for _ in range(2))
+        for prompt in others:
+            server.complete(prompt)
+        reply = server.complete(first)
+        assert reply["cached_tokens_details"]["storage"] == HIT
+        assert reply["output_token_logprobs"] == on_device["output_token_logprobs"]
+        # Six planes of 2 KiB, each with two headers and a mark.
+        assert f"kv ({6 * (2048 + 40)} bytes a page)" in server.log()
+
+
 def test_two_ranks(tmp_path, machine):
     model, prompts = make_model(tmp_path / "model"), make_prompts(5)
     host = machine.serve("--store", machine.disk(size="64MiB"), size="16MiB")

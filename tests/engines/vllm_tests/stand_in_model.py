@@ -48,6 +48,7 @@ def recurrent():
 
 MODELS = {
     "gqa": [attention()] * 3,
+    "wide": [attention(head_size=32)] * 3,
     "fp8": [attention(dtype=torch.uint8)] * 3,
     "narrow values": [attention(head_size_v=4)] * 2,
     "mla": [latent()] * 3,

@@ -122,10 +122,19 @@ def test_options_of_vllms_tier_that_change_nothing_are_taken(start_engine):
 
 
 @pytest.mark.parametrize(("text", "chunks"), [("true", 1), ("false", 3)])
-def test_a_flag_may_be_text(start_engine, text, chunks):
-    engine = start_engine(connector=True, offload_prompt_only=text)
+@pytest.mark.parametrize("connector", [True, False])
+def test_a_flag_may_be_text_and_a_size_have_a_unit(start_engine, text, chunks, connector):
+    engine = start_engine(
+        connector=connector, offload_prompt_only=text, sync_load_budget_bytes="1MiB"
+    )
     engine.run(prompt(1, 20), new_tokens=40)
     assert engine.chunks("cached") == chunks
+
+
+def test_requests_longer_than_a_call_to_the_server_stop_the_start(start_engine, serve, monkeypatch):
+    monkeypatch.setattr("kvtier.engines.vllm._shared_spec.MOST_KEYS_IN_A_CALL", 19)
+    with pytest.raises(kvtier.InvalidArgumentError, match=r"20 blocks.*lower --max-model-len"):
+        start_engine(server=serve().socket)
 
 
 def test_a_server_that_is_not_there_stops_the_start(start_engine, tmp_path):

@@ -16,8 +16,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvtier.engines import _options
-from kvtier.engines.vllm._options import _KNOWN
+from kvtier.engines.vllm._options import _KNOWN, CONNECTORS_OWN
 
 sys.path.append(str(Path(__file__).parents[2] / "python"))
 import manual
@@ -133,5 +132,5 @@ def test_replies_are_the_models_and_a_server_outlasts_a_restart(command, cases, 
 
 def test_the_manual_lists_every_option():
     in_prose = {"access_mode", "self_describing_kv_events", "spec_module_path", "spec_name"}
-    known = {*_KNOWN, *_options.SHARING, "kv_load_failure_policy"}
+    known = {*_KNOWN, *CONNECTORS_OWN, "kv_load_failure_policy"}
     assert manual.options_table("vllm.md") == known - in_prose

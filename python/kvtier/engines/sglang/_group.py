@@ -9,7 +9,7 @@ import torch
 
 import kvtier
 from kvtier.engines._fingerprint import digest_of
-from kvtier.engines._options import MOST_KEYS_IN_A_CALL
+from kvtier.engines._options import MOST_KEYS_IN_A_CALL, host_layout
 from kvtier.engines.sglang._identity import Identity
 
 # SGLang's names for the pools that have indices of their own.
@@ -42,7 +42,7 @@ class Group:
         self._layout = layout
         self._identity = identity
         self._shard = [layout.name, None if layout.is_replicated else rank]
-        self._host = cache.host_pool(layout.pool)
+        self._host = cache.host_pool(layout.pool, layout=host_layout(layout.pool.geometry))
         self._engine = kvtier.TransferEngine(layout.pool, self._host)
 
     def keys(self, hashes: Sequence[str]) -> list[bytes]:

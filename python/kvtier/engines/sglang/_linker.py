@@ -51,7 +51,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         try:
             _check_modes(params)
             _tree_hooks.install()
-            layouts = _pools.lay_out(params, components)
+            layouts = _pools.lay_out(params, components, options)
             self.writes_back = _read_write_policy(layouts)
             shape = [params.page_size, params.is_eagle, self._ranks.count]
             shape += [(each.name, each.window, each.description) for each in layouts]

@@ -8,7 +8,7 @@ from kvtier.engines import _options
 from kvtier.engines.sglang._group import GroupLayout
 
 _BYTES, _BLOCKS = "cpu_bytes_to_use", "cpu_blocks_to_use"
-_KNOWN = (*_options.SHARING, _BYTES, _BLOCKS, "eviction_policy")
+_KNOWN = (*_options.SHARING, _BYTES, _BLOCKS, "eviction_policy", "packed_pages")
 
 
 def check_names(options: Mapping[str, Any]) -> None:
@@ -33,7 +33,7 @@ def connect(
 ) -> list[kvtier.HostCache]:
     """A cache for each group. They divide the memory as SGLang has divided the devices'."""
     device_bytes = [
-        _options.page_stride(each.pool.geometry.page_bytes)
+        _options.page_stride(_options.host_page_bytes(each.pool.geometry))
         * each.pool.pages
         * (1 if each.is_replicated else ranks)
         for each in layouts
@@ -45,7 +45,7 @@ def connect(
     )
     pools = [
         kvtier.PoolRequest(
-            page_bytes=each.pool.geometry.page_bytes,
+            page_bytes=_options.host_page_bytes(each.pool.geometry),
             page_size=page_size,
             weight=share / sum(device_bytes),
         )

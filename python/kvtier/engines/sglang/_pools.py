@@ -12,6 +12,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 import kvtier
+from kvtier.engines._options import Packing, geometry_of_bytes, host_layout, read_packing
 from kvtier.engines.sglang._group import FULL, STATE, WINDOW, GroupLayout
 
 _COMPONENTS = {"FULL": FULL, "SWA": WINDOW, "MAMBA": STATE}
@@ -22,6 +23,7 @@ class _Plane(NamedTuple):
     """As the forward pass counts when it waits for one."""
     pages: torch.Tensor
     """[pages, bytes]"""
+    dtype: str
     description: object
     is_replicated: bool
 
@@ -35,7 +37,9 @@ class _Part:
     layers: Mapping[int, int]
 
 
-def lay_out(params: Any, components: Iterable[Any]) -> list[GroupLayout]:
+def lay_out(
+    params: Any, components: Iterable[Any], options: Mapping[str, Any]
+) -> list[GroupLayout]:
     """The full group comes first. Raises InvalidArgumentError with the name of any other pool."""
     allocator = params.token_to_kv_pool_allocator
     target = allocator.get_kvcache()
@@ -61,7 +65,10 @@ def lay_out(params: Any, components: Iterable[Any]) -> list[GroupLayout]:
             if len(plane.pages) < pages:
                 raise _refusal(part.pool, "as a draft's, it must have as many pages as the model's")
             own.append(plane._replace(layer=first))
-    return [_group(name, planes[name], params) for name in planes if planes[name]]
+    # A state is mostly float32.
+    packing = {STATE: Packing.OFF}
+    packing[FULL] = packing[WINDOW] = read_packing(options, planes[FULL][0].dtype)
+    return [_group(name, planes[name], params, packing[name]) for name in planes if planes[name]]
 
 
 def _refusal(pool: Any, reason: str) -> kvtier.InvalidArgumentError:
@@ -166,20 +173,28 @@ def _planes(
             raise _refusal(part.pool, "its pages have gaps")
         pages = tensor[: count * rows].view(count, -1).view(torch.uint8)
         description = [type(part.pool).__name__, dtype, rows, list(tensor.shape[1:])]
-        yield _Plane(part.layers[index], pages, description, is_replicated)
+        # SGLang keeps fp8 as bytes, and so an indexer's keys beside KV of any dtype.
+        is_bytes = tensor.dtype == torch.uint8 and dtype != str(torch.bfloat16)
+        own = (dtype if is_bytes else str(tensor.dtype)).removeprefix("torch.")
+        yield _Plane(part.layers[index], pages, own, description, is_replicated)
 
 
-def _group(name: str, planes: list[_Plane], params: Any) -> GroupLayout:
+def _group(name: str, planes: list[_Plane], params: Any, packing: Packing) -> GroupLayout:
     planes = sorted(planes, key=lambda plane: plane.layer)
     layers = sorted({plane.layer for plane in planes})
     specs = [
         kvtier.PlaneSpec(
-            layer=layers.index(plane.layer), page_bytes=plane.pages.shape[1], token_rows=False
+            layer=layers.index(plane.layer),
+            page_bytes=plane.pages.shape[1],
+            token_rows=False,
+            role="key" if plane.dtype == "bfloat16" else "other",
         )
         for plane in planes
     ]
-    # Planes with no role move as bytes, whatever the geometry's dtype.
-    geometry = kvtier.KvGeometry.from_planes(specs, dtype="float16", page_size=1)
+    geometry = geometry_of_bytes(specs, packing)
+    description: list[object] = [(plane.layer, plane.description) for plane in planes]
+    if host_layout(geometry) == "packed":
+        description.append("packed")
     count = min(len(plane.pages) for plane in planes)
     window = -(-params.swa_retain_window // params.page_size) if name == WINDOW else 1
     return GroupLayout(
@@ -189,5 +204,5 @@ def _group(name: str, planes: list[_Plane], params: Any) -> GroupLayout:
         page_slots=1 if name == STATE else params.page_size,
         window=None if name == FULL else window,
         is_replicated=all(plane.is_replicated for plane in planes),
-        description=[(plane.layer, plane.description) for plane in planes],
+        description=description,
     )

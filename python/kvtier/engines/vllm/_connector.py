@@ -4,9 +4,16 @@ import copy
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING, read_flag, read_sharing
+from kvtier.engines._options import read_flag, read_sharing
 from kvtier.engines.vllm import _options, _shared_spec
-from kvtier.engines.vllm._interface import OffloadingConnector, build_offloading_config, checked
+from kvtier.engines.vllm._interface import (
+    OffloadingConnector,
+    build_offloading_config,
+    checked,
+    obstacle_to_write_back,
+)
+from kvtier.engines.vllm._request import groups_of
+from kvtier.engines.vllm._write_back import WriteBack
 
 _PRIVATE = {"spec_name": "KvtierSpec", "spec_module_path": "kvtier.engines.vllm"}
 _SHARED = {"spec_name": "SharedSpec", "spec_module_path": _shared_spec.__name__}
@@ -18,7 +25,7 @@ _DEFAULTS = {"staging_bytes": 320 << 20}
 
 @checked
 class KvtierConnector(OffloadingConnector):
-    """Its pages are in a server if it is given one or a store, or if all ranks' are equal."""
+    """Its pages are in a server if it has one, a store or write-back, or all ranks' are equal."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         options = _DEFAULTS | vllm_config.kv_transfer_config.kv_connector_extra_config
@@ -32,8 +39,35 @@ class KvtierConnector(OffloadingConnector):
             engine = _shared_spec.Engine(vllm_config, kv_cache_config, self._adapters)
             options = options | _SHARED | {_shared_spec.ENGINE: engine}
         else:
-            options = {name: options[name] for name in options.keys() - SHARING} | _PRIVATE
+            names = options.keys() - _options.CONNECTORS_OWN
+            options = {name: options[name] for name in names} | _PRIVATE
         super().__init__(_with_options(vllm_config, options), role, kv_cache_config)
+        scheduler = self.connector_scheduler
+        self._write_back: WriteBack | None = scheduler and scheduler.manager.write_back
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        """Write-back watches the pool for evictions."""
+        super().bind_gpu_block_pool(gpu_block_pool)
+        if self._write_back:
+            self._write_back.watch(gpu_block_pool)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        """Write-back adds its stores to the step."""
+        step = super().build_connector_meta(scheduler_output)
+        if self._write_back:
+            self._write_back.add_jobs(step)
+        return step
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        """Write-back publishes what the workers have stored."""
+        if self._write_back and connector_output.kv_connector_worker_meta:
+            self._write_back.end_jobs(connector_output.kv_connector_worker_meta)
+        super().update_connector_output(connector_output)
+
+    def has_pending_push_work(self) -> bool:
+        """Write-back's stores keep the engine stepping too."""
+        is_writing = self._write_back is not None and self._write_back.has_jobs()
+        return is_writing or super().has_pending_push_work()
 
     def on_new_request(self, request: Any) -> None:
         """vLLM tells a manager nothing of a request's adapter."""
@@ -65,7 +99,7 @@ def _take_failure_policy(options: dict[str, Any]) -> Any:
 
 
 def _check_names(options: dict[str, Any]) -> None:
-    unknown = [name for name in _options.unknown(options) if name not in SHARING]
+    unknown = [name for name in _options.unknown(options) if name not in _options.CONNECTORS_OWN]
     if refused := unknown + [name for name in _PRIVATE if name in options]:
         advice = _options.advice_for(refused[0])
         raise kvtier.InvalidArgumentError(
@@ -81,6 +115,10 @@ def _uses_a_server(config: Any, kv_cache_config: Any) -> bool:
     if shares and obstacle:
         raise kvtier.InvalidArgumentError(f"this engine can use no server or store: {obstacle}")
     read_flag(options, "weights_never_change")
+    if _options.writes_back(options):
+        if obstacle := obstacle or _obstacle_to_write_back(config, offloading, kv_cache_config):
+            raise kvtier.InvalidArgumentError(f'backup_policy cannot be "write_back": {obstacle}')
+        return True
     return shares or bool(offloading.replicated_layout and not obstacle)
 
 
@@ -99,6 +137,17 @@ def _obstacle(config: Any, offloading: Any) -> str | None:
     if int(offloading.extra_config.get("sync_load_budget_bytes", 0)) > 0:
         return "with sync_load_budget_bytes, vLLM would stop when the server does"
     return None
+
+
+def _obstacle_to_write_back(config: Any, offloading: Any, kv_cache_config: Any) -> str | None:
+    windows = [group.window for group in groups_of(offloading).values()]
+    if windows != [0] or len(kv_cache_config.kv_cache_groups) > 1:
+        return "the model has other layers than those of one group of full attention"
+    if not config.cache_config.enable_prefix_caching:
+        return "without prefix caching the GPU keeps no block"
+    if offloading.enable_kv_cache_events:
+        return "vLLM's KV events need the request of each block that is stored"
+    return obstacle_to_write_back()
 
 
 def _with_options(config: Any, options: dict[str, Any]) -> Any:

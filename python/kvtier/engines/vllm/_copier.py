@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import kvtier
+from kvtier.engines._options import Packing, geometry_of_bytes
 
 _LOGGER = logging.getLogger("kvtier")
 
@@ -110,11 +111,12 @@ class BlockCopier:
         blocks_per_chunk: int = 1,
         urgent_loads: bool = False,
         null_block: int | None = None,
+        packing: Packing = Packing.OFF,
         **engine_options: Any,
     ) -> None:
-        # One layer, since vLLM waits only for whole jobs. The bytes are opaque, whatever the dtype.
-        planes = [kvtier.PlaneSpec(layer=0, page_bytes=tensor.shape[1]) for tensor in tensors]
-        geometry = kvtier.KvGeometry.from_planes(planes, dtype="float8_e5m2", page_size=1)
+        # One layer, since vLLM waits only for whole jobs.
+        planes = [kvtier.PlaneSpec(layer=0, page_bytes=t.shape[1], role="key") for t in tensors]
+        geometry = geometry_of_bytes(planes, packing)
         self._block_bytes = geometry.page_bytes
         self._blocks_per_chunk = blocks_per_chunk
         self._null_block = null_block

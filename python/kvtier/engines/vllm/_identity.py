@@ -86,7 +86,7 @@ class _Adapters:
 class SharedIdentity(Identity):
     """Equal for all engines whose pages are, until a reset."""
 
-    def __init__(self, config: Any, kv_cache_config: Any) -> None:
+    def __init__(self, config: Any, kv_cache_config: Any, *, packs: bool) -> None:
         options = config.kv_transfer_config.kv_connector_extra_config
         self._is_stable = read_flag(options, "weights_never_change")
         self._shares = True
@@ -97,7 +97,8 @@ class SharedIdentity(Identity):
         _check_media_are_hashed(config)
         _warn_of_random_hashes(config)
         version = read_text(options, "model_version")
-        self._namespace = _fingerprint.digest_of(self._describe(config, kv_cache_config, version))
+        parts = self._describe(config, kv_cache_config, version)
+        self._namespace = _fingerprint.digest_of(parts | {"pages": "packed"} if packs else parts)
 
     def namespace_of(self, adapter: Any) -> bytes:
         if adapter is None:

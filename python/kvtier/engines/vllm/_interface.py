@@ -18,6 +18,7 @@ _MEMBERS = {
     "CanonicalKVCaches": "tensors group_data_refs",
     "CompletedTransfer": "keys req_context success trigger",
     "DevicePointers": "ptrs group_block_counts block_indices",
+    "GPULoadStoreSpec": "",
     "LookupResult": "HIT HIT_PENDING MISS RETRY",
     "LoadStoreSpec": "",
     "Medium": "CPU STORAGE",
@@ -109,6 +110,7 @@ base = _take_base()
 CacheHitSource = _take("vllm.v1.metrics.cache_hit_source", "CacheHitSource")
 ConnectorStats = _take(f"{_CONNECTORS}.offloading.metrics", "OffloadingConnectorStats")
 OffloadingConnector = _take(f"{_CONNECTORS}.offloading_connector", "OffloadingConnector")
+TransferJob = _take(f"{_CONNECTORS}.offloading.common", "TransferJob")
 build_offloading_config = _take(f"{_CONNECTORS}.offloading.config", "build_offloading_config")
 _parse_cpu_actions = _take("vllm.v1.kv_offload.cpu.hints", "parse_cpu_actions")
 
@@ -128,6 +130,20 @@ def read_hints(context: Any) -> Hints:
     actions = _parse_cpu_actions(context.kv_hints, context.session_id)
     invalidates = bool(actions.invalidations or actions.invalidate_request)
     return Hints(actions.releases + actions.invalidations, actions.retains, invalidates)
+
+
+def obstacle_to_write_back() -> str | None:
+    """Why this vLLM cannot store a block that its GPU evicts, if it cannot."""
+    if _IS_BEFORE_0_36:
+        return "before 0.36, vLLM may zero or copy into a block before the stores that read it"
+    for module, name, members in (
+        ("block_pool", "BlockPool", "get_cached_block get_new_blocks is_block_unmaterialized"),
+        ("kv_cache_utils", "FreeKVCacheBlockQueue", "iter_blocks_after"),
+    ):
+        for member in members.split():
+            if not hasattr(_take(f"vllm.v1.core.{module}", name), member):
+                return f"the {name} of vLLM {vllm.__version__} has no {member}"
+    return None
 
 
 def block_hashes_of(context: Any) -> Sequence[bytes]:

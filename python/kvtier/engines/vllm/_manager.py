@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -15,14 +14,8 @@ from kvtier.engines.vllm._reports import EventFeed, Metrics
 from kvtier.engines.vllm._request import RequestKeys, groups_of
 from kvtier.engines.vllm._retention import Retention
 from kvtier.engines.vllm._search import Search
-
-
-@dataclass
-class HostChunks(base.LoadStoreSpec):
-    """A job's pages, whose ids only the processes of that attachment may use."""
-
-    ids: list[int]
-    attachment: str
+from kvtier.engines.vllm._worker import HostChunks
+from kvtier.engines.vllm._write_back import WriteBack
 
 
 class _Request(NamedTuple):
@@ -40,8 +33,14 @@ class ChunkManager(base.OffloadingManager):
     """
 
     def __init__(
-        self, cache: Cache, config: Any, identity: Identity, adapters: Mapping[str, Any]
+        self,
+        cache: Cache,
+        config: Any,
+        identity: Identity,
+        adapters: Mapping[str, Any],
+        write_back: WriteBack | None = None,
     ) -> None:
+        self.write_back = write_back
         self._cache = cache
         self._groups = groups_of(config)
         self._identity = identity
@@ -86,7 +85,8 @@ class ChunkManager(base.OffloadingManager):
         groups = request.keys.by_group()
         while sum(len(group.keys) for group in groups) > MOST_KEYS_IN_A_CALL:
             groups.pop()
-        if len(groups) == 1 and not groups[0].window:
+        # Only touch_groups remembers the chunks that the cache lacks.
+        if len(groups) == 1 and not groups[0].window and not self.write_back:
             self._cache.touch(groups[0].keys)
         elif groups:
             self._cache.touch_groups(groups)
@@ -101,6 +101,8 @@ class ChunkManager(base.OffloadingManager):
             return base.LookupResult.HIT
         if self._being_stored and keys.page_keys([key])[0] in self._being_stored:
             return base.LookupResult.HIT_PENDING
+        if self.write_back and self.write_back.is_evicting(key, keys.page_keys([key])[0]):
+            return base.LookupResult.RETRY
         self._searches.add(search)
         found = search.find(key, req_context)
         if found is None:
@@ -125,12 +127,17 @@ class ChunkManager(base.OffloadingManager):
             if self.lookup(key, req_context) is not base.LookupResult.HIT:
                 raise RuntimeError(f"vLLM asked kvtier to load {key.hex()}, which was not a hit")
         request.keys.note_use(keys, req_context)
+        if self.write_back:
+            self.write_back.note_on_gpu(keys, request.keys, req_context)
         self._committed.discard(req_context.req_id)
         self._being_loaded[req_context.req_id] = request.keys.page_keys(keys)
         return HostChunks(request.search.take_holds(keys), self._cache.attachment)
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
-        self._cache.release(self._being_loaded.pop(req_context.req_id))
+        page_keys = self._being_loaded.pop(req_context.req_id)
+        if self.write_back:
+            self.write_back.note_loaded(page_keys)
+        self._cache.release(page_keys)
 
     def prepare_store(
         self, keys: Collection[bytes], req_context: Any, *, trigger: Any, drain: bool = False
@@ -142,7 +149,11 @@ class ChunkManager(base.OffloadingManager):
             # After a reset vLLM offers past windows again, from blocks that others now own.
             keys = [key for key in keys if not self._groups[base.get_offload_group_idx(key)].window]
         placement = Placement(self._cache, request.keys)
-        if self._flushed_stores:
+        # A lease can keep only what the host has.
+        if self.write_back and not self._retention.is_wished_for(req_context.req_id):
+            request.keys.note_use(keys, req_context)
+            self.write_back.note_on_gpu(keys, request.keys, req_context)
+        elif self._flushed_stores:
             # They may be these very chunks, which will be abandoned.
             placement.retry += keys
         else:
@@ -212,6 +223,8 @@ class ChunkManager(base.OffloadingManager):
         self._still_storing.clear()
         self._store_jobs.clear()
         self._feed.reset()
+        if self.write_back:
+            self.write_back.reset()
         self._spanning.update(self._requests)
         if self._identity.reset():
             self._retention.move_to(self._identity.namespace)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING, read_count, read_flag
+from kvtier.engines._options import SHARING, Packing, read_count, read_flag, read_packing
 
 SIZES = ("cpu_bytes_to_use", "cpu_blocks_to_use")
+CONNECTORS_OWN = (*SHARING, "backup_policy")
 # What KvtierSpec or vLLM's connector acts on.
 _KNOWN = (
     *SIZES,
@@ -15,6 +16,7 @@ _KNOWN = (
     "blocks_per_chunk",
     "eviction_policy",
     "offload_prompt_only",
+    "packed_pages",
     "self_describing_kv_events",
     "spec_module_path",
     "spec_name",
@@ -48,7 +50,16 @@ def advice_for(name: str) -> str:
     """What to add to the message about an unknown option."""
     if name == "secondary_tiers":
         return '; give KvtierConnector a "store" for disk or Valkey'
-    return "; KvtierConnector has that option" if name in SHARING else ""
+    return "; KvtierConnector has that option" if name in CONNECTORS_OWN else ""
+
+
+def writes_back(options: Mapping[str, Any]) -> bool:
+    policy = options.get("backup_policy", "write_through")
+    if policy not in ("write_through", "write_back"):
+        raise kvtier.InvalidArgumentError(
+            f'backup_policy is {policy!r}; it must be "write_through" or "write_back"'
+        )
+    return bool(policy == "write_back")
 
 
 def engine_options(options: Mapping[str, Any]) -> dict[str, int]:
@@ -56,6 +67,19 @@ def engine_options(options: Mapping[str, Any]) -> dict[str, int]:
     if "staging_bytes" not in options:
         return {}
     return {"staging_bytes": read_count(options, "staging_bytes", is_bytes=True)}
+
+
+def packing(config: Any) -> Packing:
+    return read_packing(config.extra_config, config.model.dtype)
+
+
+def shard_bytes(config: Any) -> int:
+    """What one rank's block may take on the host.
+
+    The scheduler sees no tensor, so this has room for the most that packing can add.
+    """
+    plain: int = config.worker_kv_bytes_per_block
+    return plain if packing(config) is Packing.OFF else -(-plain * 102 // 1600) * 16
 
 
 def page_size(config: Any) -> int:

@@ -92,11 +92,15 @@ class RequestKeys:
         keys = self._used[number]
         return self.page_keys(keys[end] for end in sorted(keys)[-last:])
 
-    def parent_of(self, key: bytes, context: Any) -> bytes | None:
-        """The page key of the last whole chunk before `key`."""
+    def key_before(self, key: bytes, context: Any) -> bytes | None:
+        """Of the last whole chunk before `key`, if it has used that."""
         number = base.get_offload_group_idx(key)
         step = self.groups[number].tokens
-        parent = self._used[number].get((context.get_offload_key_position(key) - 1) // step * step)
+        return self._used[number].get((context.get_offload_key_position(key) - 1) // step * step)
+
+    def parent_of(self, key: bytes, context: Any) -> bytes | None:
+        """The page key for `key_before`."""
+        parent = self.key_before(key, context)
         return self.page_keys([parent])[0] if parent else None
 
     def by_group(self) -> list[kvtier.GroupKeys]:

@@ -42,6 +42,9 @@ class Retention:
         if retains:
             self._wishes[context.req_id] = hints.message_id, retains
 
+    def is_wished_for(self, request: str) -> bool:
+        return request in self._wishes
+
     def on_request_stored(self, request: str, keys: RequestKeys) -> None:
         """It has finished, and so have its stores."""
         if request not in self._wishes:

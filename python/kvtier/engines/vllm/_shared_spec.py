@@ -4,6 +4,10 @@ from typing import Any, NamedTuple
 
 import kvtier
 from kvtier.engines._options import (
+    MOST_KEYS_IN_A_CALL,
+    Packing,
+    host_layout,
+    host_page_bytes,
     page_stride,
     read_eviction,
     read_server,
@@ -13,9 +17,11 @@ from kvtier.engines._options import (
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._identity import Identity, SharedIdentity
 from kvtier.engines.vllm._interface import base, checked
-from kvtier.engines.vllm._manager import ChunkManager, HostChunks
+from kvtier.engines.vllm._manager import ChunkManager
+from kvtier.engines.vllm._request import groups_of
 from kvtier.engines.vllm._spec import KvtierSpec
-from kvtier.engines.vllm._worker import Worker, make_copier
+from kvtier.engines.vllm._worker import HostChunks, Worker, make_copier
+from kvtier.engines.vllm._write_back import WriteBack
 
 # The key of an Engine in the extra_config that the connector gives to the spec.
 ENGINE = "kvtier_engine"
@@ -43,26 +49,33 @@ class SharedSpec(base.OffloadingSpec):
         self._engine: Engine = self.extra_config[ENGINE]
         # vLLM then has only the first rank store.
         self.replicated_layout = config.replicated_layout
-        self._shard_bytes: int = config.worker_kv_bytes_per_block
+        self._shard_bytes = _options.shard_bytes(config)
         self._shards = 1 if self.replicated_layout else config.parallel.world_size
         self._server = self._choose_server()
+        _check_calls_fit(config, self._engine.config.model_config.max_model_len)
 
     def get_manager(self) -> Any:
         shares = read_sharing(self.extra_config)
         config, kv_cache_config, adapters = self._engine
-        identity = SharedIdentity(config, kv_cache_config) if shares else Identity()
+        packs = _options.packing(self.config) is not Packing.OFF
+        identity = SharedIdentity(config, kv_cache_config, packs=packs) if shares else Identity()
         cache = self._connect(_MAX_EVENTS if self.config.enable_kv_cache_events else 0)
-        return ChunkManager(cache, self.config, identity, adapters)
+        write_back = None
+        if _options.writes_back(self.extra_config):
+            step = config.scheduler_config.max_num_batched_tokens // _options.page_size(self.config)
+            write_back = WriteBack(cache, workers=self.config.parallel.world_size, step_blocks=step)
+        return ChunkManager(cache, self.config, identity, adapters, write_back)
 
     def get_worker(self, kv_caches: Any) -> Any:
         def attach(device: kvtier.DevicePool) -> kvtier.HostPool:
-            if device.geometry.page_bytes > self._shard_bytes:
+            if host_page_bytes(device.geometry) > self._shard_bytes:
                 raise kvtier.FailedPreconditionError(
                     f"a block has {device.geometry.page_bytes} bytes on this rank, and vLLM's "
                     f"scheduler counts {self.config.worker_kv_bytes_per_block}"
                 )
             shard = self.config.parallel.rank % self._shards
-            return cache.host_pool(device, offset=shard * self._shard_bytes)
+            layout = host_layout(device.geometry)
+            return cache.host_pool(device, offset=shard * self._shard_bytes, layout=layout)
 
         def ids_of(pages: HostChunks) -> list[int]:
             if pages.attachment != attachment:
@@ -96,4 +109,15 @@ class SharedSpec(base.OffloadingSpec):
             size=_options.count_chunks(self.config, stride) * stride,
             stores=read_stores(options),
             eviction=read_eviction(options),
+        )
+
+
+def _check_calls_fit(config: Any, tokens: int) -> None:
+    """A call has the keys of one group, or those of a hit in all."""
+    chunks = [(tokens // group.tokens, group.window) for group in groups_of(config).values()]
+    in_a_hit = sum(min(count, window or count) for count, window in chunks)
+    if (most := max(in_a_hit, *(count for count, _ in chunks))) > MOST_KEYS_IN_A_CALL:
+        raise kvtier.InvalidArgumentError(
+            f"a request may have {most} blocks, and a server takes {MOST_KEYS_IN_A_CALL} at most; "
+            "lower --max-model-len or raise --block-size"
         )

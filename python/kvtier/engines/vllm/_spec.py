@@ -1,11 +1,12 @@
 """The manager and the workers of an engine whose host pools are its workers' own."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import read_eviction
+from kvtier.engines._options import host_layout, read_eviction
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._identity import Identity
 from kvtier.engines.vllm._interface import base, checked
@@ -23,8 +24,9 @@ class KvtierSpec(base.OffloadingSpec):
         for name in _options.UNSUPPORTED:
             if config.extra_config.get(name):
                 raise kvtier.InvalidArgumentError(f"{name} is set; kvtier does not support it")
-        super().__init__(config)
-        block_bytes = config.worker_kv_bytes_per_block * config.parallel.world_size
+        options = {**config.extra_config, **_options.read_those_of_vllm(config.extra_config)}
+        super().__init__(dataclasses.replace(config, extra_config=options))
+        block_bytes = _options.shard_bytes(config) * config.parallel.world_size
         self._chunks = _options.count_chunks(config, block_bytes)
         self._eviction = read_eviction(self.extra_config)
 
@@ -55,7 +57,9 @@ class KvtierSpec(base.OffloadingSpec):
             pages, parallel = self._chunks * self.blocks_per_chunk, self.config.parallel
             # Only the ranks of one pipeline stage have pools of one size.
             ranks = max(1, parallel.local_world_size // parallel.pp_size)
-            return kvtier.HostPool(device, pages=pages, ranks_on_machine=ranks)
+            return kvtier.HostPool(
+                device, pages=pages, layout=host_layout(device.geometry), ranks_on_machine=ranks
+            )
 
         copier = make_copier(self.config, kv_caches, allocate)
         return Worker(copier, lambda chunks: chunks.ids)

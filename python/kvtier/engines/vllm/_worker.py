@@ -1,12 +1,21 @@
 """A worker's side of vLLM's offloading, on any host pool."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import kvtier
 from kvtier.engines.vllm import _options
 from kvtier.engines.vllm._copier import BlockCopier
 from kvtier.engines.vllm._interface import base, checked
+
+
+@dataclass
+class HostChunks(base.LoadStoreSpec):
+    """A job's pages, whose ids only the processes of that attachment may use."""
+
+    ids: list[int]
+    attachment: str
 
 
 def make_copier(
@@ -21,6 +30,7 @@ def make_copier(
         blocks_per_chunk=config.cache.blocks_per_chunk,
         urgent_loads=int(config.extra_config.get("sync_load_budget_bytes", 0)) > 0,
         null_block=0,
+        packing=_options.packing(config),
         **_options.engine_options(config.extra_config),
     )
 

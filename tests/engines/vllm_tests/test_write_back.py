@@ -1,0 +1,145 @@
+"""With "backup_policy": "write_back", a block goes to the host when the GPU evicts it."""
+
+import functools
+import random
+
+import pytest
+from host_server import eventually
+from stand_in_engine import check_reply, prompt
+from stand_in_worker import IS_0_35
+from test_hints import hint
+from vllm.config import KVEventsConfig
+
+import kvtier
+
+# vLLM keeps one of the GPU's blocks for padding. A prompt of 150 tokens takes 10, and fills 9.
+GPU_BLOCKS = 21
+EVENTS = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+
+
+@pytest.fixture
+def start(start_engine):
+    if IS_0_35:
+        pytest.skip("write-back needs vLLM 0.36")
+    return functools.partial(start_engine, gpu_blocks=GPU_BLOCKS, backup_policy="write_back")
+
+
+def flood(engine, seed=100):
+    """Takes all of the GPU's blocks."""
+    engine.run(prompt(seed, 315))
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("gqa", 1), ("gqa", 2), ("mla", 2)])
+def test_other_engines_and_the_store_get_a_block_once_it_is_evicted(
+    start, serve, tmp_path, model, ranks
+):
+    server = serve("16MiB", "--store", f"file://{tmp_path}?size=64MiB")
+    engine, other = (start(model, ranks=ranks, server=server.socket) for _ in range(2))
+    engine.run(prompt(1, 150))
+    assert engine.chunks("cached") == 0
+    flood(engine)
+    engine.check_nothing_leaked()
+    assert engine.chunks("cached") == 9
+    assert other.run(prompt(1, 150)) == 144
+    eventually(lambda: server.pool()["stored_pages"] == 9)
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_back"])
+def test_a_loop_that_fits_only_both_tiers_together(start, policy):
+    engine = start(connector=True, cpu_blocks_to_use=38, backup_policy=policy)
+    hits = [engine.run(prompt(turn % 5, 150)) for turn in range(15)]
+    assert (hits[5:] == [144] * 10) == (policy == "write_back")
+
+
+@pytest.mark.parametrize("fault", ["at once", "midway"])
+def test_a_store_that_fails_on_one_rank_is_no_hit(link, start, fault):
+    engine = start(connector=True, ranks=2)
+    engine.run(prompt(1, 150))
+    link.fault = lambda direction, rank: fault if rank == 1 else None
+    flood(engine)
+    link.fault = lambda direction, rank: None
+    engine.check_nothing_leaked()
+    assert engine.run(prompt(1, 150)) == 0
+
+
+def test_a_late_store_of_ancestors_ends_before_their_blocks_are_reused(link, start):
+    engine = start(connector=True)
+    link.lag = lambda direction, rank: 50 if direction == "backup" else 0
+    engine.run(prompt(1, 150))
+    flood(engine)
+    assert engine.run(prompt(1, 150)) == 144
+
+
+def test_a_reset_abandons_the_stores_in_flight(link, start, serve):
+    engine = start(server=serve().socket, weights_never_change=True)
+    link.lag = lambda direction, rank: 50
+    engine.run(prompt(1, 150))
+    request = engine.add(prompt(2, 150), new_tokens=8)
+    engine.step_until(lambda: link.in_flight("backup"))
+    engine.core.abort_requests([request.request_id])
+    assert engine.core.reset_prefix_cache(reset_connector=True)
+    for worker in engine.workers:
+        worker.memory.fill_(0x5A)
+    engine.check_nothing_leaked()
+    assert engine.run(prompt(1, 150)) == 0
+
+
+def test_blocks_that_the_gpu_has_forgotten_are_not_stored(start):
+    engine = start(connector=True)
+    for seed in range(8):
+        engine.run(prompt(seed, 150))
+        engine.forget_gpu_cache()
+    assert engine.chunks("cached") == 0
+    assert len(engine.core.scheduler.connector._write_back._chunks) <= 2 * GPU_BLOCKS
+
+
+def test_a_retained_prompt_is_stored_at_once(start):
+    engine = start(connector=True, cpu_blocks_to_use=40)
+    engine.run(prompt(1, 70), kv_hints=hint("retain"))
+    assert engine.chunks("held") == 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"async_scheduling": True}, {"ranks": 2, "offload_prompt_only": False}],
+    ids=str,
+)
+def test_random_traffic_reuses_only_right_bytes(link, start, options):
+    chance = random.Random(0)
+    engine = start(connector=True, gpu_blocks=32, cpu_blocks_to_use=60, **options)
+    link.lag = lambda direction, rank: chance.choice([0, 0, 1, 3, 10])
+    link.fault = lambda direction, rank: chance.choice([None] * 30 + ["at once", "midway"])
+    served, live = [], []
+    while len(served) < 150:
+        if len(live) < 5:
+            tokens = prompt(chance.randrange(8), chance.randrange(20, 260))
+            live.append(engine.add(tokens + prompt(chance.random(), 10), chance.randrange(1, 40)))
+        if chance.random() < 0.02:
+            engine.core.abort_requests([live.pop(chance.randrange(len(live))).request_id])
+        if chance.random() < 0.003:
+            engine.core.reset_prefix_cache(reset_connector=True)
+        engine.step()
+        served += (request for request in live if request.is_finished())
+        live = [request for request in live if not request.is_finished()]
+    engine.check_nothing_leaked()
+    for request in served + live:
+        check_reply(request)
+    assert sum(request.num_preemptions for request in served) > 0
+    assert engine.metrics["vllm:kv_offload_load_bytes"] > 0
+    assert engine.metrics["vllm:kv_offload_kvtier_evictions"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backup_policy": "exclusive"}, "backup_policy is 'exclusive'; it must be"),
+        ({"model": "sliding window"}, "other layers than those of one group of full attention"),
+        ({"blocks_per_chunk": 2}, 'cannot be "write_back": block_size or'),
+        ({"cache": {"enable_prefix_caching": False}}, "without prefix caching"),
+        ({"config": {"kv_events_config": EVENTS}}, "KV events"),
+        *([({}, "before 0.36, vLLM may zero")] if IS_0_35 else []),
+    ],
+)
+def test_what_it_cannot_serve_is_refused(start_engine, options, message):
+    with pytest.raises(kvtier.InvalidArgumentError, match=message):
+        start_engine(connector=True, **{"backup_policy": "write_back"} | options)
