@@ -2,14 +2,15 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Generic
+from typing import Generic, cast
 
 import models
 import workloads
 from comparison import Case, D, Line, Setup, Side, plan_heats, run_heats
+from deployment import ReplicaSetup
 from harness import Figures, Run, add_run_flags, open_run, positive
 from interfaces import PAGE_TOKENS
 from load import Request, read_trace
@@ -17,14 +18,18 @@ from workloads import Rounds
 
 _LONGEST = 32768
 _TTFT_CASES = ("ttft/2048", "ttft/8192", f"ttft/{_LONGEST}")
-_PLAIN_CASES = (*_TTFT_CASES, "misses", "restart")
+_TTFT_PACKED = f"ttft_packed/{_LONGEST}"
+_PLAIN_CASES = (*_TTFT_CASES, _TTFT_PACKED, "misses", "restart")
 _REQUESTS = 1500
 _SAMPLE_REQUESTS = 150
 
 # Room for the longest prompt; on the host for all those of a restart, and the warm-ups.
 _PAGES = _LONGEST // PAGE_TOKENS
-LONG = {"device_pages": _PAGES + 256, "host_pages": workloads.RESTART_PROMPTS * _PAGES + 1280}
-SINGLE = {"device_pages": 1000, "host_pages": 2000}
+LONG: Figures = {
+    "device_pages": _PAGES + 256,
+    "host_pages": workloads.RESTART_PROMPTS * _PAGES + 1280,
+}
+SINGLE: Figures = {"device_pages": 1000, "host_pages": 2000}
 _PAIR = {"device_pages": 1000, "host_pages": 3000, "replicas": 2}
 
 Workload = Callable[[D], Rounds]
@@ -57,11 +62,18 @@ def make_case(name: str, contest: Contest[D], trace: Sequence[Request]) -> Case[
     def tiers(baselines: Sequence[str]) -> list[tuple[str, str]]:
         return [("kvtier", contest.kvtier), *((tier, tier) for tier in baselines)]
 
-    if name in _TTFT_CASES:
-        hits = partial(workloads.host_hits, tokens=int(name.removeprefix("ttft/")))
+    if name in (*_TTFT_CASES, _TTFT_PACKED):
+        hits = partial(workloads.host_hits, tokens=int(name.split("/")[1]))
         few = partial(hits, rounds=3)
-        sides = {label: side(long(tier), hits, few) for label, tier in tiers(contest.own)}
-        return Case(title, sides, [Line(title, "ms", contest.own)])
+        own = contest.own[:1] if name == _TTFT_PACKED else contest.own
+        sides = {label: side(long(tier), hits, few) for label, tier in tiers(own)}
+        if name != _TTFT_PACKED:
+            return Case(title, sides, [Line(title, "ms", own)])
+        lines = [
+            Line(title, "ms", own, side="packed"),
+            Line(f"{title}/plain", "ms", ["kvtier"], side="packed"),
+        ]
+        return Case(title, sides | {"packed": _packed(sides["kvtier"])}, lines)
 
     if name == "misses":
         sides = {}
@@ -93,6 +105,24 @@ def make_case(name: str, contest: Contest[D], trace: Sequence[Request]) -> Case[
     return Case(title, sides, [Line(title, "requests/s", policies)])
 
 
+def beside_packed(case: Case[D]) -> Case[D]:
+    """Adds kvtier with packed pages as a side, and its lines against kvtier with plain ones."""
+    if "packed" in case.sides:
+        return case
+    # Lines that differ only in their baselines would repeat each other.
+    firsts = {line.part: line for line in reversed(case.lines)}
+    lines = [
+        replace(line, name=f"{line.name}/packed", baselines=["kvtier"], side="packed")
+        for line in reversed(firsts.values())
+    ]
+    sides = {**case.sides, "packed": _packed(case.sides["kvtier"])}
+    return Case(case.name, sides, [*case.lines, *lines])
+
+
+def _packed(side: Side[D]) -> Side[D]:
+    return Side(replace(cast("ReplicaSetup[D]", side.setup), packed=True), side.workload)
+
+
 class Command:
     """The engine may have cases of its own, and adds `--policies` and more to `parser`."""
 
@@ -116,6 +146,7 @@ class Command:
         add("--trace", type=Path, help=f"the agent trace, for {', '.join(self._trace_cases)}")
         add("--engines", type=positive, default=3, help="how many fit on the GPU (default: 3)")
         add("--requests", type=positive, help=f"of the trace, for a trial (default: {_REQUESTS})")
+        add("--packed", action="store_true", help="adds CASE/packed: packed pages against plain")
         add("--model", choices=["8b", "tiny"], default="8b", help="tiny is for a trial")
 
     def run(
@@ -137,7 +168,10 @@ class Command:
         with open_run(args) as run:
             try:
                 trace = read_trace(args.trace, args.requests or _REQUESTS) if plays_trace else []
-                heats = plan_heats([make(name, run, args, trace) for name in names], args.engines)
+                made = [make(name, run, args, trace) for name in names]
+                if args.packed:
+                    made = [beside_packed(case) for case in made]
+                heats = plan_heats(made, args.engines)
             except (OSError, ValueError) as error:
                 self.parser.error(str(error))
             models.write_models(run.scratch / "models")

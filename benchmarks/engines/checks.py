@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import models
 from harness import Run, add_run_flags, describe, open_run, positive
@@ -23,6 +24,8 @@ class Variant:
     model: str
     flags: tuple[str, ...] = ()
     speculates: bool = False
+    is_bf16: bool = True
+    packed: bool = False
 
 
 def make_parser(description: str, variants: Mapping[str, Variant]) -> argparse.ArgumentParser:
@@ -31,6 +34,7 @@ def make_parser(description: str, variants: Mapping[str, Variant]) -> argparse.A
     add = parser.add_argument
     add("--variants", nargs="+", choices=variants, default=list(variants), help="(default: all)")
     add("--at-once", type=positive, default=len(variants), help="variants, of two engines each")
+    add("--packed", action="store_true", help="adds VARIANT-packed for those with bf16 KV")
     return parser
 
 
@@ -43,12 +47,20 @@ def run_checks(
 ) -> int:
     """Writes a line for a variant's start, and if that succeeds one for each scenario."""
 
+    chosen = {name: variants[name] for name in args.variants}
+    if args.packed:
+        packable = {name: variant for name, variant in chosen.items() if variant.is_bf16}
+        if not packable:
+            sys.exit("--packed is given, but none of the variants has bf16 KV")
+        chosen |= {f"{name}-packed": replace(each, packed=True) for name, each in packable.items()}
+
     def check(name: str) -> None:
         with contextlib.ExitStack() as stack:
             line = {"check": f"{title}/{name}/start"}
             try:
-                rig = _start_rig(run, name, variants[name], start, stack)
-                run.report(line | rig.engine.probe("describe_engine"))
+                rig = _start_rig(run, name, chosen[name], start, stack)
+                slot = {"server_page_bytes": rig.server.pool()["page_bytes"]}
+                run.report(line | rig.engine.probe("describe_engine") | slot)
             except Exception as error:
                 run.report(line | {"error": describe(error)})
                 return
@@ -61,7 +73,7 @@ def run_checks(
 
     with open_run(args) as run, ThreadPoolExecutor(args.at_once) as pool:
         models.write_models(run.scratch / "models")
-        list(pool.map(check, dict.fromkeys(args.variants)))
+        list(pool.map(check, chosen))
     return int(run.failed)
 
 
@@ -69,7 +81,7 @@ def _start_rig(
     run: Run, name: str, variant: Variant, start: StartEngine, stack: contextlib.ExitStack
 ) -> Rig:
     store = f"{(run.scratch / name).as_uri()}?size={2 * _HOST_BYTES}"
-    server = KvtierServer(run, name, _HOST_BYTES, [store])
+    server = KvtierServer(run, name, _HOST_BYTES, [store], packed=variant.packed)
     stack.callback(server.close)
     server.wait_until_ready()
     engines = []

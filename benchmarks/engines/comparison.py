@@ -31,12 +31,13 @@ class Side(Generic[D]):
 
 @dataclass(frozen=True)
 class Line:
-    """The side "kvtier" against the best of `baselines`, in their figures or `part` of them."""
+    """`side` against the best of `baselines`, in their figures or `part` of them."""
 
     name: str
     unit: str
     baselines: Sequence[str]
     part: str | None = None
+    side: str = "kvtier"
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,12 +107,12 @@ def take_turns(workloads: Mapping[str, Rounds]) -> Iterable[tuple[str, Figures]]
 
 
 def compare(line: Line, results: Mapping[str, Figures]) -> Figures:
-    sides = {label: results[label] for label in ("kvtier", *line.baselines)}
+    sides = {label: results[label] for label in (line.side, *line.baselines)}
     if errors := [f"{label}: {side['error']}" for label, side in sides.items() if "error" in side]:
         return {"case": line.name, "error": "; ".join(errors)}
     if line.part:
         sides = {label: side[line.part] for label, side in sides.items()}
-    value = sides["kvtier"]["value"]
+    value = sides[line.side]["value"]
     labels = {sides[label]["value"]: label for label in line.baselines}
     baseline = min(labels) if line.unit == "ms" else max(labels)
     return {

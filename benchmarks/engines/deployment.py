@@ -22,7 +22,8 @@ _WARM_UP_TOKENS = 9216
 class ReplicaSetup(Generic[D]):
     """`host_pages` are of all replicas together.
 
-    `tier` is "server" (one kvtier serve), "none", or another that `kind` knows.
+    `tier` is "server" (one kvtier serve), "none", or another that `kind` knows. With `packed`,
+    kvtier's tier has the same bytes, and so slightly fewer pages.
     """
 
     kind: Callable[["ReplicaSetup[Any]"], D]
@@ -33,6 +34,7 @@ class ReplicaSetup(Generic[D]):
     device_pages: int
     host_pages: int
     replicas: int = 1
+    packed: bool = False
 
     def deploy(self) -> D:
         return self.kind(self)
@@ -46,7 +48,7 @@ class Replicas(ABC, Generic[E]):
         self.token_bytes = models.token_bytes(setup.model)
         self.run = setup.run
         self._setup = setup
-        self._name = f"{setup.tier}-{setup.host_pages}"
+        self._name = f"{setup.tier}-{setup.host_pages}" + ("-packed" if setup.packed else "")
         self._page_bytes = PAGE_TOKENS * self.token_bytes
         self._server: KvtierServer | None = None
 
@@ -60,7 +62,8 @@ class Replicas(ABC, Generic[E]):
     def launch(self) -> None:
         setup = self._setup
         if setup.tier == "server" and not self._server:
-            self._server = KvtierServer(self.run, self._name, setup.host_pages * self._page_bytes)
+            size = setup.host_pages * self._page_bytes
+            self._server = KvtierServer(self.run, self._name, size, packed=setup.packed)
             self._server.wait_until_ready()
         for replica in range(setup.replicas):
             self.engines.append(self._start_engine(f"{self._name}-{replica}"))
@@ -72,8 +75,16 @@ class Replicas(ABC, Generic[E]):
             for name, value in self._expected().items():
                 if found[name] != value:
                     raise Failure(f"{engine.name} has {name} {found[name]}, not {value}")
-        if self._server and (pages := self._server.pool()["pages"]) != self._setup.host_pages:
-            raise Failure(f"the server has {pages} pages, not {self._setup.host_pages}")
+        if self._server:
+            self._check_pool(self._server.pool())
+
+    def _check_pool(self, pool: Figures) -> None:
+        # A packed page's slot is a little larger than a plain page.
+        if (pool["page_bytes"] > self._page_bytes) != self._setup.packed:
+            kind = "packed" if self._setup.packed else "plain"
+            raise Failure(f"the server's pages of {pool['page_bytes']} bytes are not {kind}")
+        if not self._setup.packed and pool["pages"] != self._setup.host_pages:
+            raise Failure(f"the server has {pool['pages']} pages, not {self._setup.host_pages}")
 
     def kill_engines(self) -> None:
         while self.engines:

@@ -15,11 +15,21 @@ _COMMAND = (sys.executable, "-m", "kvtier")
 
 
 class KvtierServer:
-    def __init__(self, run: Run, name: str, size: int, stores: Sequence[str] = ()) -> None:
+    """`engine_options` are for the adapter of each engine on it."""
+
+    def __init__(
+        self, run: Run, name: str, size: int, stores: Sequence[str] = (), *, packed: bool = False
+    ) -> None:
         self._run = run
         # A socket's path is short, which the run's scratch folder need not be.
         self._folder = tempfile.TemporaryDirectory(prefix="kvtier-")
         self.socket = str(Path(self._folder.name, "socket"))
+        self.engine_options: Figures = {
+            "server": self.socket,
+            # The engines' development endpoints could change the weights, so kvtier wants this.
+            "weights_never_change": True,
+            "packed_pages": packed,
+        }
         command = [*_COMMAND, "serve", "--socket", self.socket, "--size", str(size)]
         command += [word for store in stores for word in ("--store", store)]
         env = {name: value for name, value in os.environ.items() if name != "KVTIER_STORES"}

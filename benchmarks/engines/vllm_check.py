@@ -27,7 +27,7 @@ _NGRAM = {
 
 VARIANTS = {
     "gqa": Variant("tiny"),
-    "fp8": Variant("tiny", ("--kv-cache-dtype=fp8",)),
+    "fp8": Variant("tiny", ("--kv-cache-dtype=fp8",), is_bf16=False),
     "window": Variant("window"),
     "ngram": Variant("tiny", ("--speculative-config", json.dumps(_NGRAM)), speculates=True),
     "mla": Variant("mla", ("--attention-backend=TRITON_MLA",)),

@@ -8,8 +8,7 @@ from vllm_engine import VllmEngine
 
 
 def shared_transfer(server: KvtierServer) -> Figures:
-    # The development endpoints could change the weights, so kvtier wants the promise.
-    return _kvtier(server=server.socket, weights_never_change=True)
+    return _kvtier(**server.engine_options)
 
 
 def _kvtier(**options: object) -> Figures:
@@ -49,7 +48,7 @@ class VllmDeployment(Replicas[VllmEngine]):
             case "none":
                 return None
             case "kvtier":
-                return _kvtier(cpu_bytes_to_use=size)
+                return _kvtier(cpu_bytes_to_use=size, packed_pages=self._setup.packed)
             case "vllm":
                 return _own(cpu_bytes_to_use=size)
             case "disk":

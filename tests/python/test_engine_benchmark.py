@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,8 +13,10 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks/engines"))
 
+import cases
 import workloads
 from comparison import Case, Line, Side, compare, plan_heats, take_turns
+from deployment import ReplicaSetup
 from interfaces import Answer
 from load import Request, play, read_trace
 
@@ -87,6 +90,27 @@ def test_the_baseline_is_the_best_policy():
     line = compare(Line("agents", "requests/s", ["lru", "arc"]), results)
     assert (line["baseline"], line["against"], line["ratio"]) == (4, "lru", 1.5)
     assert compare(Line("ttft", "ms", ["lru", "arc"]), results)["against"] == "arc"
+
+
+@pytest.mark.parametrize(
+    ("name", "ratios"),
+    [
+        ("ttft_packed/32768", {"": 6 / 12, "/plain": 6 / 8}),
+        ("ttft/2048", {"": 8 / 10, "/packed": 6 / 8}),
+        ("restart", {"": 8 / 12, "/disk": 8 / 80, "/packed": 6 / 8}),
+    ],
+)
+def test_packed_pages_are_one_more_side_with_the_same_sizes(name, ratios):
+    setup = partial(ReplicaSetup, None, None, "8b", ())
+    contest = cases.Contest("x", setup, "kvtier", ["default", "tuned"], ["disk"], [])
+    case = cases.beside_packed(cases.make_case(name, contest, []))
+    assert [label for label, side in case.sides.items() if side.setup.packed] == ["packed"]
+    plain, packed = (vars(case.sides[label].setup) for label in ("kvtier", "packed"))
+    assert packed == plain | {"packed": True}
+    times = {"packed": 6, "kvtier": 8, "tuned": 10, "default": 12, "disk": 80}
+    results = {label: {"value": times[label]} for label in case.sides}
+    found = {line.name: compare(line, results)["ratio"] for line in case.lines}
+    assert found == {f"x/{name}{end}": round(ratio, 4) for end, ratio in ratios.items()}
 
 
 def test_cases_share_engines_and_are_split_only_if_they_must_be():

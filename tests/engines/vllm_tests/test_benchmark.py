@@ -54,8 +54,20 @@ def test_the_benchmark_times_copies_beside_long_prefills(tmp_path):
     assert [side["gb"] for side in loads["sides"].values()] == [0.336] * 2
 
 
+def test_the_benchmark_times_packed_hits_beside_plain_ones(tmp_path):
+    lines = run("vllm_bench.py", tmp_path, "--model=tiny", "--cases", "ttft_packed/32768")
+    assert [(line["case"], *line["sides"]) for line in lines] == [
+        ("vllm/ttft_packed/32768", "packed", "vllm"),
+        ("vllm/ttft_packed/32768/plain", "packed", "kvtier"),
+    ]
+
+
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
-    lines = run("vllm_check.py", tmp_path, "--variants", "gqa")
-    names = [line["check"].removeprefix("vllm/gqa/") for line in lines]
-    assert names == ["start", "host", "disk", "replica", "preemption", "spoilt"]
-    assert "after a device hit" in lines[-1]["noticed"]
+    lines = run("vllm_check.py", tmp_path, "--variants", "gqa", "--packed", "--at-once=1")
+    names = ["start", "host", "disk", "replica", "preemption", "spoilt"]
+    assert [line["check"] for line in lines] == [
+        f"vllm/{variant}/{name}" for variant in ("gqa", "gqa-packed") for name in names
+    ]
+    plain, packed = lines[: len(names)], lines[len(names) :]
+    assert plain[0]["server_page_bytes"] < packed[0]["server_page_bytes"]
+    assert all("after a device hit" in each[-1]["noticed"] for each in (plain, packed))
