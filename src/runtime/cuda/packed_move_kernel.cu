@@ -82,7 +82,7 @@ __device__ void Pack(const Segment& segment, uint32_t lane) {
     return CopyWords(segment.host_head, segment.head_words(), segment.head, lane);
   }
   // It comes over the link while the tiles are packed.
-  const uint64_t old_mark = __ldcs(segment.mark);
+  const uint64_t own_mark = lane == 0 ? __ldcs(segment.mark) : 0;
   uint64_t header_word = 0;
   uint32_t spilled = 0;
 #pragma unroll 1
@@ -106,6 +106,7 @@ __device__ void Pack(const Segment& segment, uint32_t lane) {
   if (lane / 2 < segment.tiles) __stcs(segment.headers() + lane, header_word);
   CopyWords(segment.rest_in_values(), segment.rest_words, segment.rest_in_head(), lane);
 
+  const uint64_t old_mark = __shfl_sync(kWholeWarp, own_mark, 0);
   const uint64_t mark = segment.clean_mark() | spilled;
   if (mark == old_mark) return;
   const uint32_t stale = UsedTails(old_mark, segment.clean_mark()) & ~spilled;
@@ -113,7 +114,6 @@ __device__ void Pack(const Segment& segment, uint32_t lane) {
   for (uint32_t tile = 0; tile < segment.tiles; ++tile) {
     if ((stale >> tile & 1) != 0) __stcs(segment.tail_of(tile) + lane, uint64_t{0});
   }
-  __syncwarp();  // every thread has read the old mark
   if (lane == 0) __stcs(segment.mark, mark);
 }
 
