@@ -98,11 +98,12 @@ class Planner {
   // The smallest group with the widest useful rows, or 0 if no group suits the staged path.
   int LargestStagedGroup(int smallest) const {
     const int layers = request_.layers.end - request_.layers.begin;
+    const int64_t wide = topology_.packed ? kWidePackedRowBytes : kWideCopyRowBytes;
     int best = 0;
     int64_t best_row_bytes = 0;
-    for (int size = smallest; size <= std::max<int>(smallest, layers / kMaxGroupShare) &&
-                              best_row_bytes < kWideCopyRowBytes;
-         size *= 2) {
+    for (int size = smallest;
+         size <= std::max<int>(smallest, layers / kMaxGroupShare) && best_row_bytes < wide;
+         size += topology_.packed ? 1 : size) {
       const Estimate estimate = staged_->EstimateFor(FirstLayers(size));
       if (KeepsTheLinkBusy(estimate) && estimate.piece_bytes > best_row_bytes) {
         best = size;

@@ -39,6 +39,12 @@ inline constexpr int64_t kMinCopyRowBytes = 32 * kKiB;
 // length took 1.23 of either alone with rows of 36 KiB, and 1.17 with rows of 72 KiB.
 inline constexpr int64_t kWideCopyRowBytes = 64 * kKiB;
 
+// The same for a packed pool, whose groups grow a layer at a time: with the link's time to spare,
+// the smallest group that keeps up is best. On an H100, 80 layers and their GEMMs
+// took 1.13, 1.12, 1.10, 1.12 and 1.16 of the GEMMs alone with rows of 25, 37, 43, 49 and 61 KiB,
+// and MLA's 61 layers 1.15, 1.06 and 1.10 with 28, 41 and 55 KiB.
+inline constexpr int64_t kWidePackedRowBytes = 40 * kKiB;
+
 // A copy costs about 3 us, so this many cost no more than a table upload and a launch.
 inline constexpr int64_t kFewCopies = 4;
 // Their rows may be narrower, since a few pages have few rows: some 0.5 us each.
@@ -69,11 +75,12 @@ inline constexpr int kMappedBlocks = 4;
 // link, and rows of 2 KiB 0.98.
 inline constexpr int64_t kShortFragmentBytes = 256;
 
-// Packing takes arithmetic too.
+// On an H100, 4, 8 and 16 blocks moved shuffled packed pages of 16 tokens alike. Pages of one token
+// loaded at 0.98 of the link with 4 blocks and 1.15 with 8, and no faster with 16.
 inline constexpr int kPackedMappedBlocks = 8;
 
 // A gather or scatter only has to end within the next burst's copy. On an H100, 8, 32 and 132
-// blocks overlapped a prefill alike.
+// blocks overlapped a prefill alike, and 16, 32 and 64 packed and unpacked alike.
 inline constexpr int kStagedBlocks = 32;
 
 }  // namespace kvtier::internal

@@ -250,6 +250,29 @@ TEST_P(Packed, LoadsOnlyTheLayersThatAreAskedFor) {
   }
 }
 
+TEST_P(Packed, EachLayerOfALargeLoadIsThereOnceItIsWaitedFor) {
+  constexpr int64_t kPages = 32;
+  constexpr int64_t kPlaneBytes = kPages * 32 * kKiB;
+  const KvGeometry geometry = Must(KvGeometry::Mha({.layers = 6, .kv_heads = 8, .head_dim = 128}));
+  const Bytes tiles = MixedTiles(kPlaneBytes + 12 * kKiB, 1);
+  for (const CopyPath path : {CopyPath::kAuto, CopyPath::kStaged}) {
+    const TransferEngine engine =
+        Engine(geometry, 2 * kPages, {.staging_bytes = 16 * kMiB, .path = path});
+    const absl::Span<const PlaneView> planes = engine.device_pool().planes();
+    for (size_t i = 0; i < planes.size(); ++i) {
+      Upload(device(), planes[i].base, &tiles[i * kKiB], kPlaneBytes, stream());
+    }
+    const Indices host = Sequence(5, kPages);
+    BackUp(engine, Sequence(0, kPages), host);
+    const Transfer load = Must(engine.Load(host, Sequence(kPages, kPages), stream()));
+    for (size_t i = 0; i < planes.size(); ++i) {
+      ASSERT_OK(load.WaitLayer(i / 2, stream()));
+      EXPECT_TRUE(SameBytes(Download(device(), planes[i].At(kPages), kPlaneBytes, stream()),
+                            {&tiles[i * kKiB], &tiles[i * kKiB] + kPlaneBytes}));
+    }
+  }
+}
+
 TEST_P(Packed, ASlotKeepsNothingOfWhatItHeldBefore) {
   for (const CopyPath path : {CopyPath::kStaged, CopyPath::kMapped}) {
     const TransferEngine engine = Engine(Assorted(), 1, {.staging_bytes = kMiB, .path = path});
