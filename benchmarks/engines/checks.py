@@ -24,6 +24,7 @@ class Variant:
     model: str
     flags: tuple[str, ...] = ()
     speculates: bool = False
+    writes_back: bool = False
     is_bf16: bool = True
     packed: bool = False
 
@@ -90,4 +91,4 @@ def _start_rig(
         stack.callback(engines[-1].kill)
     for engine in engines:
         engine.wait_until_warm(PROMPT_TOKENS)
-    return Rig(server, engines[0], engines[1], variant.speculates)
+    return Rig(server, engines[0], engines[1], variant.speculates, variant.writes_back)

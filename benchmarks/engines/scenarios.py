@@ -15,6 +15,7 @@ from kvtier_server import KvtierServer
 from load import make_prompt
 
 PROMPT_TOKENS = 2048
+DEVICE_PROMPTS = 8
 REPLY_TOKENS = 32
 
 
@@ -30,6 +31,7 @@ class Rig:
     engine: HttpEngine
     replica: HttpEngine
     speculates: bool
+    writes_back: bool
 
 
 Scenario = Callable[[Rig], Figures]
@@ -58,6 +60,25 @@ def replica(rig: Rig) -> Figures:
         raise
 
 
+def crowded(rig: Rig) -> Figures:
+    """More prompts than the GPU holds, so that its pages are reused while copies run."""
+    engine = rig.engine
+    prompts = [make_prompt(f"crowded {i}", PROMPT_TOKENS) for i in range(DEVICE_PROMPTS + 2)]
+    before, references = engine.counters(), []
+    for prompt in prompts:
+        engine.complete(prompt)
+        references.append(engine.complete_exactly(prompt, REPLY_TOKENS))
+    for prompt, reference in zip(prompts, references, strict=True):
+        answer = engine.complete_exactly(prompt, REPLY_TOKENS)
+        if not 0 < answer.cached == reference.cached:
+            raise Failure(f"a hit of {answer.cached} tokens, and before of {reference.cached}")
+        check_same(answer.reply, reference.reply)
+    moved = engine.counters() - before
+    if moved["host"] < PROMPT_TOKENS:
+        raise Failure(f"the prompts stayed on the GPU: {dict(moved)}")
+    return {"counters": moved}
+
+
 def spoilt(rig: Rig) -> Figures:
     """Passes only if `host`'s comparison fails once one page in the server is overwritten."""
     prompt, reference = _store(rig, "spoilt")
@@ -74,7 +95,11 @@ def spoilt(rig: Rig) -> Figures:
 
 def _store(rig: Rig, seed: str) -> tuple[list[int], Answer]:
     prompt = make_prompt(seed, PROMPT_TOKENS)
-    return prompt, _device_hit(rig.engine, prompt)
+    reference = _device_hit(rig.engine, prompt)
+    if rig.writes_back:
+        rig.engine.forget_device_cache()
+        rig.engine.counters()
+    return prompt, reference
 
 
 def _device_hit(engine: HttpEngine, prompt: list[int], salt: str | None = None) -> Answer:

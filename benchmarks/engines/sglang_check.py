@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from checks import Variant, make_parser, run_checks
 from harness import Run
 from kvtier_server import KvtierServer
-from scenarios import PROMPT_TOKENS, disk, host, replica, spoilt
+from scenarios import DEVICE_PROMPTS, PROMPT_TOKENS, crowded, disk, host, replica, spoilt
 from sglang_engine import SglangEngine
 
-_FLAGS = (f"--context-length={2 * PROMPT_TOKENS}", f"--max-total-tokens={8 * PROMPT_TOKENS}")
+_FLAGS = (
+    f"--context-length={2 * PROMPT_TOKENS}",
+    f"--max-total-tokens={DEVICE_PROMPTS * PROMPT_TOKENS}",
+)
 # Without a number, the states take a share of all free memory.
 _STATES = ("--max-mamba-cache-size=128",)
 
 VARIANTS = {
     "gqa": Variant("tiny"),
-    "window": Variant("gemma"),
+    "write_back": Variant("tiny", ("--hicache-write-policy=write_back",), writes_back=True),
+    "window": Variant("gemma", ("--attention-backend=triton",)),
     "mla": Variant("mla", ("--attention-backend=triton",)),
     "mamba": Variant("mamba", _STATES),
 }
@@ -31,7 +35,7 @@ def main() -> int:
     ) -> SglangEngine:
         return SglangEngine(run, name, model, (*_FLAGS, *flags, *args.sglang_flags), server)
 
-    return run_checks(args, "sglang", VARIANTS, start, (host, disk, replica, spoilt))
+    return run_checks(args, "sglang", VARIANTS, start, (host, disk, replica, crowded, spoilt))
 
 
 if __name__ == "__main__":

@@ -46,8 +46,7 @@ def _linker_flags(server: KvtierServer) -> list[str]:
     config = {
         "linker": "KvtierLinker",
         "linker_module_path": "kvtier.engines.sglang",
-        # Without the promise, a flush between two cases would end the sharing.
-        "linker_extra_config": {"server": server.socket, "weights_never_change": True},
+        "linker_extra_config": server.engine_options,
     }
     return [
         "--enable-unified-cache-external-linker",

@@ -51,5 +51,5 @@ def test_the_benchmark_compares_the_linker_with_hicache_on_a_trace(tmp_path):
 def test_the_check_passes_and_notices_a_spoilt_page(tmp_path):
     lines = run("sglang_check.py", tmp_path, "--variants=gqa")
     names = [line["check"].removeprefix("sglang/gqa/") for line in lines]
-    assert names == ["start", "host", "disk", "replica", "spoilt"]
+    assert names == ["start", "host", "disk", "replica", "crowded", "spoilt"]
     assert "after a device hit" in lines[-1]["noticed"]
