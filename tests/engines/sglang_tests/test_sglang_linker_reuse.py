@@ -233,3 +233,20 @@ def test_an_engine_without_a_server_has_its_own(start, size):
     assert engine.run_afresh(prompt(1, 41)) == 40
     engine.flush()
     assert engine.run(prompt(1, 41)) == 0
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_requests_that_end_together_share_their_backups(machine, start, monkeypatch, model):
+    machine.serve(size="32MiB")
+    engine = start(MODELS[model])
+    size, copied, backup = engine.page_size, [], Group.backup
+    monkeypatch.setattr(Group, "backup", lambda *given: copied.append(given[0]) or backup(*given))
+    requests = [engine.promise(prompt(seed, (3 + seed) * size)) for seed in range(3)]
+    for request in requests:
+        engine.admit(request)
+    engine.forward(*requests)
+    engine.settle()
+
+    assert sorted(group.name for group in copied) == sorted(engine.linker.pools)
+    for seed in range(3):
+        assert engine.run_afresh(prompt(seed, 8 * size)) == (3 + seed) * size

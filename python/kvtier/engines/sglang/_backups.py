@@ -29,10 +29,25 @@ class _Copy(NamedTuple):
     transfer: kvtier.Transfer
 
 
+class _Share(NamedTuple):
+    """A node's reserved pages of one group."""
+
+    group: Group
+    reserved: list[bytes]
+    ids: list[int]
+    slots: list[torch.Tensor]
+
+
+class _Plan(NamedTuple):
+    shares: list[_Share]
+    deferred: list[Pages]
+    """Windows that found no room beside earlier backups, whose own they may then replace."""
+    is_whole: bool
+
+
 class _Backup(NamedTuple):
     copies: list[_Copy]
     deferred: list[Pages]
-    """Windows that found no room beside earlier backups, whose own they may then replace."""
     is_whole: bool
 
 
@@ -52,21 +67,26 @@ class Backups:
     def __init__(self, ready_stream: Callable[[], Any], make_room: Callable[[], bool]) -> None:
         self._ready_stream = ready_stream
         self._make_room = make_room
+        self._planned: list[_Plan] = []
         self._running: deque[_Backup] = deque()
         self._results: deque[bool] = deque()
         # Those of `write`, of which SGLang does not hear.
         self._evictions: deque[_Backup] = deque()
 
-    def start(self, node: Sequence[Pages]) -> None:
-        """Copies the pages that the cache lacks and nobody is writing. It always gives a result."""
-        self._running.append(self._begin(node, may_defer=bool(self._running)))
+    def queue(self, node: Sequence[Pages]) -> None:
+        """Reserves the pages that the cache lacks and nobody is writing. It always gives a result.
+
+        The next `count_ended` copies them. A step's nodes then share one transfer, which matters
+        when many requests end together: the GPU idles until the scheduler has dealt with them.
+        """
+        self._planned.append(self._plan(node, may_defer=bool(self._running or self._planned)))
 
     def write(self, node: Sequence[Pages]) -> Written:
         """The same for pages that SGLang frees, with no result.
 
         The current stream may overwrite them once it returns, and so may what waits for that.
         """
-        backup = self._begin(node, may_defer=False)
+        (backup,) = self._copy([self._plan(node, may_defer=False)])
         if backup.copies:
             self._evictions.append(backup)
         try:
@@ -98,11 +118,12 @@ class Backups:
 
     def count_ended(self) -> int:
         """Publishes what has ended, and counts the results that have not been taken."""
+        self._copy_planned()
         while self._running and all(_has_ended(copy) for copy in self._running[0].copies):
             backup = self._running.popleft()
             is_whole = _end(backup)
             if backup.deferred:
-                rest = self._begin(backup.deferred, may_defer=False)
+                (rest,) = self._copy([self._plan(backup.deferred, may_defer=False)])
                 self._running.appendleft(rest._replace(is_whole=is_whole and rest.is_whole))
             else:
                 self._results.append(is_whole)
@@ -113,13 +134,14 @@ class Backups:
         return self._results.popleft()
 
     def reset(self) -> None:
+        self._copy_planned()
         while self._running:
             _end(self._running.popleft())
         self._results.clear()
         self.end_writes()
 
-    def _begin(self, node: Sequence[Pages], *, may_defer: bool) -> _Backup:
-        lists, deferred, is_whole = [], [], True
+    def _plan(self, node: Sequence[Pages], *, may_defer: bool) -> _Plan:
+        shares, deferred, is_whole = [], [], True
         for pages in node:
             places, unplaced = self._reserve(pages)
             if unplaced > 0 and may_defer and pages.group.window is not None:
@@ -127,19 +149,43 @@ class Backups:
             elif unplaced > 0:
                 is_whole = False
             if places:
-                lists.append((pages.group, places, _device_pages(pages, list(places))))
-        stream = self._ready_stream() if lists else None
-        copies = []
-        for group, places, device_pages in lists:
-            keys, ids = map(list, zip(*places.values(), strict=True))
+                keys, ids = map(list, zip(*places.values(), strict=True))
+                shares.append(_Share(pages.group, keys, ids, _slots_at(pages, list(places))))
+        return _Plan(shares, deferred, is_whole)
+
+    def _copy_planned(self) -> None:
+        plans, self._planned = self._planned, []
+        self._running += self._copy(plans)
+
+    def _copy(self, plans: Sequence[_Plan]) -> list[_Backup]:
+        """One transfer for each group."""
+        shares: dict[Group, list[_Share]] = {}
+        for share in (share for plan in plans for share in plan.shares):
+            shares.setdefault(share.group, []).append(share)
+        device_pages = {
+            group: group.pages_of(torch.cat([run for share in own for run in share.slots]))
+            for group, own in shares.items()
+        }
+        stream = self._ready_stream() if shares else None
+        transfers = {}
+        for group, own in shares.items():
+            ids = [page for share in own for page in share.ids]
             try:
-                copies.append(_Copy(group, keys, group.backup(device_pages, ids, stream)))
+                transfers[group] = group.backup(device_pages[group], ids, stream)
             except kvtier.Error as error:
                 if not isinstance(error, kvtier.UnavailableError):
                     _LOGGER.error("kvtier cannot start a backup: %s", error)
-                group.cache.abandon(keys)
-                is_whole = False
-        return _Backup(copies, deferred, is_whole)
+                for share in own:
+                    group.cache.abandon(share.reserved)
+        backups = []
+        for own, deferred, is_whole in plans:
+            copies = [
+                _Copy(share.group, share.reserved, transfers[share.group])
+                for share in own
+                if share.group in transfers
+            ]
+            backups.append(_Backup(copies, deferred, is_whole and len(copies) == len(own)))
+        return backups
 
     def _reserve(self, pages: Pages) -> tuple[dict[int, tuple[bytes, int]], int]:
         """The key and host page for each position to be written, ascending, and the unplaced."""
@@ -175,16 +221,17 @@ def _end(backup: _Backup) -> bool:
     return is_whole
 
 
-def _device_pages(pages: Pages, positions: list[int]) -> torch.Tensor:
+def _slots_at(pages: Pages, positions: list[int]) -> list[torch.Tensor]:
     """Cut out run by run, since an upload of `positions` would wait for the device."""
     first = positions[0]
-    listed = pages.group.pages_of(pages.slots(len(pages.hashes) - first))
+    count = len(pages.hashes) - first
+    rows = pages.slots(count).view(count, -1)
     runs, begin = [], first
     for position, following in zip(positions, [*positions[1:], -1], strict=True):
         if following != position + 1:
-            runs.append(listed[begin - first : position + 1 - first])
+            runs.append(rows[begin - first : position + 1 - first])
             begin = following
-    return runs[0] if len(runs) == 1 else torch.cat(runs)
+    return runs
 
 
 def _has_ended(copy: _Copy) -> bool:

@@ -182,7 +182,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
 
     def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
         """Never refuses, since ranks may differ in what they can store. The result tells."""
-        self._backups.start([self._pages_of(each, transfers) for each in transfers])
+        self._backups.queue([self._pages_of(each, transfers) for each in transfers])
         return True
 
     def num_completed_offloads(self) -> int:
