@@ -1,8 +1,10 @@
 #include "storage/store_url.h"
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
@@ -11,7 +13,7 @@
 #include "core/status.h"
 #include "kvtier/units.h"
 
-// In a malformed URL any part may be a password, so the messages here repeat none of it.
+// In a malformed URL any part may be a password, so the messages here repeat only options' names.
 namespace kvtier {
 namespace {
 
@@ -103,7 +105,13 @@ class Query {
 
   absl::Status Finish() const {
     if (!status_.ok() || values_.empty()) return status_;
-    return InvalidArgument("a store's URL has an unknown option; this kind of store takes ",
+    // Anything but a name with a value may be a misplaced password.
+    const auto& [name, value] = *values_.begin();
+    const bool is_name = !name.empty() && !value.empty() && std::ranges::all_of(name, [](char c) {
+      return absl::ascii_isalpha(c) || c == '_' || c == '-';
+    });
+    return InvalidArgument("a store's URL has an unknown option",
+                           is_name ? absl::StrCat(", ", name) : "", "; this kind of store takes ",
                            absl::StrJoin(known_, ", "));
   }
 

@@ -244,7 +244,7 @@ TEST(StoreUrl, MistakesAreNamedAndCreateNothing) {
            {base + "?size=nanGiB", "such as"},
            {base + "?size=1e30TiB", "such as"},
            {base + "?size=1GiB&size=2GiB", "twice"},
-           {base + "?size=1GiB&sise=1", "takes size, direct_io, io_uring"},
+           {base + "?size=1GiB&sise=1", "option, sise; this kind of store takes size, direct_io"},
            {base + "?size=1GiB&io_uring=maybe", "true or false"},
            {base + "%2?size=1GiB", "hex digits"},
            {base + "%00?size=1GiB", "NUL"}}) {

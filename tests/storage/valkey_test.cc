@@ -99,6 +99,8 @@ TEST_F(Valkey, MistakesInAUrlAreNamedWithoutItsPassword) {
            {good + "/s3cret", "database"},
            {good + "/-1", "database"},
            {good + "?password=s3cret", "takes prefix, expiry, connections, timeout"},
+           {good + "?password=s3cret", "unknown option, password;"},
+           {good + "?s3cret=1", "unknown option;"},
            {good + "?connections=0", "from 1 to 64"},
            {good + "?expiry=5", "duration"},
            {good + "?expiry=0s", "1ms"},
