@@ -89,7 +89,7 @@ def stand_in_for_cuda():
         factory.UnsupportedRuntime.create_copy_engine = cuda.CudaRuntime().create_copy_engine
         platforms.current_platform.is_confidential_compute = lambda: False
     CPUOffloadingSpec.get_worker = lambda spec, caches: spec.create_worker(caches)
-    kvtier.Transfer.wait = lambda transfer, stream: transfer.synchronize()
+    kvtier.Transfer.wait = lambda transfer, stream=None: transfer.synchronize()
 
 
 class BenchmarkWorker(Worker):

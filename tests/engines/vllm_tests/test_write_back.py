@@ -138,6 +138,7 @@ def test_random_traffic_reuses_only_right_bytes(link, start, options):
         ({"cache": {"enable_prefix_caching": False}}, "without prefix caching"),
         ({"config": {"kv_events_config": EVENTS}}, "KV events"),
         *([({}, "before 0.36, vLLM may zero")] if IS_0_35 else []),
+        *([] if IS_0_35 else [({"access_mode": "read"}, "access_mode nothing is stored")]),
     ],
 )
 def test_what_it_cannot_serve_is_refused(start_engine, options, message):

@@ -62,6 +62,10 @@ class SharedSpec(base.OffloadingSpec):
         cache = self._connect(_MAX_EVENTS if self.config.enable_kv_cache_events else 0)
         write_back = None
         if _options.writes_back(self.extra_config):
+            if not self.access_mode.can_write:
+                raise kvtier.InvalidArgumentError(
+                    'backup_policy cannot be "write_back": with this access_mode nothing is stored'
+                )
             step = config.scheduler_config.max_num_batched_tokens // _options.page_size(self.config)
             write_back = WriteBack(cache, workers=self.config.parallel.world_size, step_blocks=step)
         return ChunkManager(cache, self.config, identity, adapters, write_back)
