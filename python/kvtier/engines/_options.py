@@ -1,7 +1,6 @@
 """The options that every engine's adapter reads alike."""
 
 import dataclasses
-import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -12,14 +11,6 @@ from kvtier._core import _read_bytes
 SHARING = ("server", "store", "model_version", "weights_never_change")
 # HostCache's limit.
 MOST_KEYS_IN_A_CALL = 1 << 20
-# What an engine does whose options leave packed_pages out.
-PACKS_BY_DEFAULT = False
-
-
-class Packing(enum.Enum):
-    OFF = enum.auto()
-    WHERE_POSSIBLE = enum.auto()
-    REQUIRED = enum.auto()
 
 
 def read_flag(options: Mapping[str, Any], name: str) -> bool:
@@ -93,35 +84,30 @@ def read_sharing(options: Mapping[str, Any]) -> bool:
     return shares
 
 
-def read_packing(options: Mapping[str, Any], dtype: str) -> Packing:
+def read_packing(options: Mapping[str, Any], dtype: str) -> bool:
     """For a KV cache of `dtype`."""
-    if "packed_pages" not in options:
-        return Packing.WHERE_POSSIBLE if PACKS_BY_DEFAULT and dtype == "bfloat16" else Packing.OFF
-    if not read_flag(options, "packed_pages"):
-        return Packing.OFF
-    if dtype != "bfloat16":
+    packs = read_flag(options, "packed_pages")
+    if packs and dtype != "bfloat16":
         raise kvtier.InvalidArgumentError(
             f"packed_pages is set, but the KV cache is {dtype}; only bfloat16 can be packed"
         )
-    return Packing.REQUIRED
+    return packs
 
 
-def geometry_of_bytes(planes: Sequence[kvtier.PlaneSpec], packing: Packing) -> kvtier.KvGeometry:
+def geometry_of_bytes(planes: Sequence[kvtier.PlaneSpec], *, packs: bool) -> kvtier.KvGeometry:
     """For an engine's tensors as bytes, of which those that hold bfloat16 have a role.
 
     Its dtype is bfloat16 only if its host pages are to be packed.
     """
-    if packing is not Packing.OFF:
-        try:
-            geometry = kvtier.KvGeometry.from_planes(planes, dtype="bfloat16", page_size=1)
-            kvtier.packed_page_bytes(geometry)
-        except kvtier.InvalidArgumentError as error:
-            if packing is Packing.REQUIRED:
-                raise kvtier.InvalidArgumentError(f"packed_pages is set, but {error}") from error
-        else:
-            return geometry
-    opaque = [dataclasses.replace(plane, role="other") for plane in planes]
-    return kvtier.KvGeometry.from_planes(opaque, dtype="float8_e5m2", page_size=1)
+    if not packs:
+        opaque = [dataclasses.replace(plane, role="other") for plane in planes]
+        return kvtier.KvGeometry.from_planes(opaque, dtype="float8_e5m2", page_size=1)
+    try:
+        geometry = kvtier.KvGeometry.from_planes(planes, dtype="bfloat16", page_size=1)
+        kvtier.packed_page_bytes(geometry)
+    except kvtier.InvalidArgumentError as error:
+        raise kvtier.InvalidArgumentError(f"packed_pages is set, but {error}") from error
+    return geometry
 
 
 def host_layout(geometry: kvtier.KvGeometry) -> Literal["packed", "page_major"]:

@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-import torch
 from sglang_models import MODELS, mha, recurrent, windowed
 from sglang_scheduler import clear, prompt
 
@@ -44,17 +43,8 @@ def test_packed_and_plain_pages_have_other_keys(start, tmp_path):
     ]
     plain, off, packed = (engine.linker.pools["kv"].keys(["00" * 32]) for engine in engines)
     assert plain == off != packed
+    assert list(map(layouts, engines)) == [["page_major"], ["page_major"], ["packed"]]
     assert engines[2].linker.pools["kv"].cache.stats().pages == 8
-
-
-@pytest.mark.parametrize(
-    ("model", "layout"),
-    [(wide, "packed"), (mha, "page_major"), (lambda: wide(dtype=torch.float16), "page_major")],
-)
-def test_as_the_default_it_packs_what_can_be(machine, start, monkeypatch, model, layout):
-    monkeypatch.setattr("kvtier.engines._options.PACKS_BY_DEFAULT", True)
-    machine.serve(size="16MiB")
-    assert layouts(start(model)) == [layout]
 
 
 @pytest.mark.parametrize(

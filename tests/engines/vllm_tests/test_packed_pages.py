@@ -63,20 +63,10 @@ def test_ranks_share_packed_pages_with_those_that_pack_and_no_others(start, serv
     assert managers[0]._identity.namespace != managers[1]._identity.namespace
 
 
-@pytest.mark.parametrize(
-    ("options", "layout"),
-    [
-        ({}, "packed"),
-        ({"packed_pages": False}, "page_major"),
-        ({"model": "gqa"}, "page_major"),
-        ({"model": "fp8", "cache": {"cache_dtype": "fp8"}}, "page_major"),
-    ],
-    ids=str,
-)
-def test_as_the_default_it_packs_what_can_be(start, serve, layouts, monkeypatch, options, layout):
-    monkeypatch.setattr("kvtier.engines._options.PACKS_BY_DEFAULT", True)
-    assert hit_from_host(start(server=serve().socket, **options)) == 144
-    assert layouts == [layout]
+@pytest.mark.parametrize("options", [{}, {"packed_pages": False}], ids=str)
+def test_pages_are_plain_unless_it_is_set(start, layouts, options):
+    start(**options)
+    assert layouts == ["page_major"]
 
 
 @pytest.mark.parametrize(

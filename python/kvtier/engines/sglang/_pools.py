@@ -12,7 +12,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 import kvtier
-from kvtier.engines._options import Packing, geometry_of_bytes, host_layout, read_packing
+from kvtier.engines._options import geometry_of_bytes, read_packing
 from kvtier.engines.sglang._group import FULL, STATE, WINDOW, GroupLayout
 
 _COMPONENTS = {"FULL": FULL, "SWA": WINDOW, "MAMBA": STATE}
@@ -65,10 +65,13 @@ def lay_out(
             if len(plane.pages) < pages:
                 raise _refusal(part.pool, "as a draft's, it must have as many pages as the model's")
             own.append(plane._replace(layer=first))
+    packs = read_packing(options, planes[FULL][0].dtype)
     # A state is mostly float32.
-    packing = {STATE: Packing.OFF}
-    packing[FULL] = packing[WINDOW] = read_packing(options, planes[FULL][0].dtype)
-    return [_group(name, planes[name], params, packing[name]) for name in planes if planes[name]]
+    return [
+        _group(name, own, params, packs=packs and name != STATE)
+        for name, own in planes.items()
+        if own
+    ]
 
 
 def _refusal(pool: Any, reason: str) -> kvtier.InvalidArgumentError:
@@ -179,7 +182,7 @@ def _planes(
         yield _Plane(part.layers[index], pages, own, description, is_replicated)
 
 
-def _group(name: str, planes: list[_Plane], params: Any, packing: Packing) -> GroupLayout:
+def _group(name: str, planes: list[_Plane], params: Any, *, packs: bool) -> GroupLayout:
     planes = sorted(planes, key=lambda plane: plane.layer)
     layers = sorted({plane.layer for plane in planes})
     specs = [
@@ -191,9 +194,9 @@ def _group(name: str, planes: list[_Plane], params: Any, packing: Packing) -> Gr
         )
         for plane in planes
     ]
-    geometry = geometry_of_bytes(specs, packing)
+    geometry = geometry_of_bytes(specs, packs=packs)
     description: list[object] = [(plane.layer, plane.description) for plane in planes]
-    if host_layout(geometry) == "packed":
+    if packs:
         description.append("packed")
     count = min(len(plane.pages) for plane in planes)
     window = -(-params.swa_retain_window // params.page_size) if name == WINDOW else 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import kvtier
-from kvtier.engines._options import Packing, geometry_of_bytes
+from kvtier.engines._options import geometry_of_bytes
 
 _LOGGER = logging.getLogger("kvtier")
 
@@ -111,12 +111,12 @@ class BlockCopier:
         blocks_per_chunk: int = 1,
         urgent_loads: bool = False,
         null_block: int | None = None,
-        packing: Packing = Packing.OFF,
+        packs: bool = False,
         **engine_options: Any,
     ) -> None:
         # One layer, since vLLM waits only for whole jobs.
         planes = [kvtier.PlaneSpec(layer=0, page_bytes=t.shape[1], role="key") for t in tensors]
-        geometry = geometry_of_bytes(planes, packing)
+        geometry = geometry_of_bytes(planes, packs=packs)
         self._block_bytes = geometry.page_bytes
         self._blocks_per_chunk = blocks_per_chunk
         self._null_block = null_block

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import kvtier
-from kvtier.engines._options import SHARING, Packing, read_count, read_flag, read_packing
+from kvtier.engines._options import SHARING, read_count, read_flag, read_packing
 
 SIZES = ("cpu_bytes_to_use", "cpu_blocks_to_use")
 CONNECTORS_OWN = (*SHARING, "backup_policy")
@@ -69,7 +69,7 @@ def engine_options(options: Mapping[str, Any]) -> dict[str, int]:
     return {"staging_bytes": read_count(options, "staging_bytes", is_bytes=True)}
 
 
-def packing(config: Any) -> Packing:
+def packs(config: Any) -> bool:
     return read_packing(config.extra_config, config.model.dtype)
 
 
@@ -79,7 +79,7 @@ def shard_bytes(config: Any) -> int:
     The scheduler sees no tensor, so this has room for the most that packing can add.
     """
     plain: int = config.worker_kv_bytes_per_block
-    return plain if packing(config) is Packing.OFF else -(-plain * 102 // 1600) * 16
+    return -(-plain * 102 // 1600) * 16 if packs(config) else plain
 
 
 def page_size(config: Any) -> int:

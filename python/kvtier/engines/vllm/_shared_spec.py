@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import kvtier
 from kvtier.engines._options import (
     MOST_KEYS_IN_A_CALL,
-    Packing,
     host_layout,
     host_page_bytes,
     page_stride,
@@ -57,7 +56,7 @@ class SharedSpec(base.OffloadingSpec):
     def get_manager(self) -> Any:
         shares = read_sharing(self.extra_config)
         config, kv_cache_config, adapters = self._engine
-        packs = _options.packing(self.config) is not Packing.OFF
+        packs = _options.packs(self.config)
         identity = SharedIdentity(config, kv_cache_config, packs=packs) if shares else Identity()
         cache = self._connect(_MAX_EVENTS if self.config.enable_kv_cache_events else 0)
         write_back = None

@@ -30,7 +30,7 @@ def make_copier(
         blocks_per_chunk=config.cache.blocks_per_chunk,
         urgent_loads=int(config.extra_config.get("sync_load_budget_bytes", 0)) > 0,
         null_block=0,
-        packing=_options.packing(config),
+        packs=_options.packs(config),
         **_options.engine_options(config.extra_config),
     )
 
