@@ -39,6 +39,9 @@ struct RowsView {
 //
 // or, if `group` is set, with `d / group * group_stride + d % group` in place of `d`. In the
 // blocked layout K has groups of 16 bytes, and V groups of one element.
+//
+// A view has fewer than 2^31 slots, and a token's row at most 2^21 elements. Its length cannot be
+// checked. Any alignment of whole elements works, but full speed needs multiples of 16 bytes.
 struct CacheView {
   void* data = nullptr;
   DType dtype = DType::kBFloat16;
@@ -85,7 +88,9 @@ struct PageTablesView {
 //
 // A call checks its arguments and queues work on `stream`. It allocates no device memory, never
 // waits, and can be captured in a CUDA graph. The memory that it names, pools included, must live
-// until the work has run, and this object as long as such a graph is replayed.
+// until the work has run, and this object as long as such a graph is replayed. A replay
+// reads lists and scales in device memory afresh. Pairs in host memory are fixed at capture. A list
+// has fewer than 2^31 entries.
 //
 // Copies share one record of index errors. Thread-safe. Dropping the last copy waits for the
 // device, so make one at start-up.
@@ -95,12 +100,13 @@ class CacheOps {
 
   const Device& device() const;
 
-  // Writes row i of `key` and `value` to `slots[i]`, a list on the device. Rows past the end of the
-  // list, and those with a negative slot, are padding. A slot past the end of the cache is skipped
-  // and left for TakeIndexError. A slot listed twice gets an unspecified mix of its rows.
+  // Writes row i of `key` and `value` to `slots[i]`, a list in device or pinned memory. Rows past
+  // the end of the list, and those with a negative slot, are padding. A slot past the end of the
+  // cache is skipped and left for TakeIndexError. A slot listed twice gets a mix of its rows.
   //
   // If rows and cache have one dtype, bits are copied and `scales` ignored. Otherwise the cache is
-  // fp8, and stores x / scale, rounded to nearest even and saturated.
+  // fp8, and stores x / scale, computed in fp32 and rounded to nearest even. It saturates at 448
+  // (e4m3) or 57,344 (e5m2), infinities included, and NaN is stored as 0x7F.
   absl::Status ReshapeAndCache(const RowsView& key, const RowsView& value,
                                const CacheView& key_cache, const CacheView& value_cache,
                                IndexList slots, Stream stream, const KvScales& scales = {}) const;
@@ -123,12 +129,14 @@ class CacheOps {
                       IndexList slots, Stream stream, const KvScales& scales = {}) const;
 
   // Fills `slots`, in device memory, with each row's slot, for a gather or a write. A row of no
-  // sequence gets -1. So does one whose token is outside its table, which is left for
-  // TakeIndexError.
+  // sequence, or of a negative page, gets -1. So does one whose token is outside its table, which
+  // is left for TakeIndexError.
   absl::Status FindSlots(const PageTablesView& tables, absl::Span<int64_t> slots,
                          Stream stream) const;
 
   // Copies page `sources[i]` to `destinations[i]` in every cache. `value_caches` is empty for MLA.
+  // One launch covers up to 512 planes of 8 shapes, and 1,024 pairs in host memory or all on the
+  // device. Gaps that a view's strides skip are left alone.
   //
   // Lists in host memory act as if copied one pair after another, chains and repeats included. If
   // a page is out of range, nothing is copied.
@@ -148,7 +156,8 @@ class CacheOps {
                           Stream stream) const;
 
   // OutOfRange, naming one such index, if work that has run since the last call met an index past
-  // the end. Never waits: to cover a call, wait for its stream first.
+  // the end. Never waits: to cover a call, wait for its stream first. It reads one word of pinned
+  // memory, so it can be called every step.
   absl::Status TakeIndexError() const;
 
  private:

@@ -39,7 +39,8 @@ struct PoolRequest {
 };
 
 // A server for one engine. The first process of the attachment that needs it starts it, and it ends
-// with the attachment.
+// with the attachment, once it has written what waits for its stores. It is started again if it
+// dies. Its socket is in /tmp/kvtier-UID, and `kvtier status` works on it.
 struct PrivateServer {
   int64_t bytes = 0;
   // As OpenStore takes them, nearest first.
@@ -54,7 +55,8 @@ using ServerAddress = std::variant<std::string, PrivateServer>;
 
 struct HostCacheOptions {
   // Names the engine. Every process that reads or writes its pages connects with the same name
-  // before it is given an id. Empty stands for a new, random one. At most 256 bytes.
+  // before it is given an id. Empty stands for a new, random one. At most 256 bytes. Name each
+  // run anew: a process that joins an attachment keeps what its dead members held.
   std::string attachment{};
   // The longest that a call waits for the server. At most an hour.
   absl::Duration timeout = absl::Seconds(1);
@@ -73,7 +75,8 @@ struct HostReservation {
 
 // Pages on their way from the server's stores to its memory. They stay there until the last copy of
 // this is dropped, or for 10 seconds after they have come, unless a reservation needs the room.
-// Thread-safe.
+// A cache's open fetches may have 4 million keys in chains, or 16,384 single ones; the rest stay
+// misses. Thread-safe.
 class HostFetch {
  public:
   // Waiting would bring nothing more. Hold tells what has come.
@@ -98,19 +101,21 @@ class HostFetch {
 //
 // Another engine can evict at any moment, so only a hold is a promise. Holds and reservations last
 // until the HostCache that made them ends them, or every process of the attachment has exited or
-// has dropped its HostCaches, pages and pools.
+// has dropped its HostCaches, pages and pools. A forked child counts until it exits or execs.
+// Before Linux 5.3, which has no pidfd, the server waits 3 seconds after the descriptors close.
 //
 // A server that is dead or silent is no error. Calls then find and reserve nothing, holds and
-// reservations are ended as usual, and the cache attaches to the next server in the background.
+// reservations are ended as usual, and the cache attaches to the next server in the background. A
+// key that was reserved on the old one cannot be reserved again until that reservation is ended.
 //
 // Copies share the connection. Thread-safe. A forked child must neither call nor destroy it.
 class HostCache {
  public:
-  // Of one call.
+  // Of one call, which is one round trip.
   static constexpr int64_t kMaxKeys = int64_t{1} << 20;
 
-  // Unavailable if there is no server, and ResourceExhausted if it has no room for the pool. It
-  // waits for a server that is still starting.
+  // Unavailable if there is no server or it is silent for 5 seconds, and ResourceExhausted if it
+  // has no room for the pool. It waits for a server that is still starting.
   static absl::StatusOr<HostCache> Connect(const ServerAddress& server, const PoolRequest& pool,
                                            const HostCacheOptions& options = {});
   // A cache for each of `pools`, in one attachment. The engine gets all its pools or none.
@@ -126,9 +131,10 @@ class HostCache {
   // Of the whole pool. All zero unless it is connected.
   PageIndexStats stats() const;
 
-  // As PageIndex's. Hold and Reserve stop where the attachment has its share of the pool. The
-  // server writes what is published to its stores. Release, publish or abandon a page only once
-  // every copy to or from it has ended, since another engine may get it at once.
+  // As PageIndex's. Hold and Reserve stop where the attachment has its share of the pool, which
+  // counts the ancestors that its pages keep. The server writes what is published to its stores.
+  // Release, publish or abandon a page only once every copy to or from it has ended, since another
+  // engine may get it at once.
   absl::StatusOr<int64_t> Lookup(absl::Span<const PageKey> keys) const;
   absl::StatusOr<std::vector<HostPageId>> Hold(absl::Span<const PageKey> keys) const;
   absl::Status Release(absl::Span<const PageKey> keys) const;
@@ -140,7 +146,8 @@ class HostCache {
   absl::Status TouchGroups(absl::Span<const GroupKeys> groups) const;
 
   // For an engine that backs a page up when its device evicts it, so that each is kept once. Says
-  // that the device has the first `count` of a chain's `keys`, and not the rest. It is no use.
+  // that the device has the first `count` of a chain's `keys`, and not the rest. This does not
+  // count as a use.
   //
   // The pool evicts its copies of the former before any other page, though after their descendants.
   // A hold undoes that, as does the engine's end, and it spares the pages that another engine has
@@ -166,7 +173,8 @@ class HostCache {
 
   // kStored for each page that this cache has published or touched, and for its ancestors, and
   // kRemoved when that page leaves memory, whoever evicts it. A page whose ancestor is still being
-  // written waits for the next touch. The loss of the server counts as a lost event.
+  // written waits for the next touch. The loss of the server counts as a lost event. After
+  // any lost event, a router should forget this engine's host pages.
   CacheEvents TakeEvents() const;
 
   // The `page_bytes()` bytes of a page that the attachment holds or has reserved. They stay mapped

@@ -16,7 +16,7 @@ class HostCache;
 // The order of host memory, for L layers, G pages of P tokens, and N = G * P slots. [K,V] stands
 // for a layer's planes, however many it has. The middle three are byte-compatible with SGLang.
 enum class HostLayout {
-  kPageMajor,        // [G][L][K,V][P][row]
+  kPageMajor,        // [G][L][K,V][P][row]; a page is one piece, for DMA and for stores
   kLayerFirst,       // [K,V][L][N][row]
   kPageFirst,        // [K,V][N][L][row]; only for planes with token rows
   kPageFirstDirect,  // [K,V][G][L][P][row]
@@ -54,7 +54,14 @@ class HostPool : public Pool {
  public:
   // Allocates zeroed memory on the device's NUMA node. A size that the machine or its container
   // cannot hold is refused before anything is pinned. In kPageMajor and kPacked, pages of 64 KiB or
-  // more are padded to a multiple of 4 KiB, so that disks can read straight into them.
+  // more are padded to a multiple of 4 KiB, so that disks can read straight into them. The memory
+  // is in transparent huge pages, and a forked child does not inherit it.
+  //
+  // The limits are the machine's memory, the cpuset's, and memory.max and memory.high of every
+  // cgroup above the process. Pools that are still being filled count too: processes list them in
+  // /dev/shm/kvtier-pools-1-UID. The first rank is refused unless `ranks_on_machine` pools fit. A
+  // later rank is refused instead if the ranks do not share that file, if other containers or an
+  // engine with as many ranks use the memory, or if the limit is a cpuset or only a memory.high.
   static absl::StatusOr<HostPool> Create(const DevicePool& device_pool,
                                          const HostPoolOptions& options);
 

@@ -28,13 +28,18 @@ class CacheRoot;
 }
 
 // When a full page is backed up. Those of its ancestors that the host lacks go with it. If the host
-// pool is no larger than the device pool, kWriteThrough and kSelective send none a second time.
+// pool is no larger than the device pool, kWriteThrough and kSelective send none a second time:
+// they would only push out other pages.
 enum class BackupPolicy {
   kWriteThrough,  // when it is committed
   kWriteBack,     // when the device evicts it
   kSelective,     // when a second request uses it on the device
   // Shortly before the device needs its room. The tiers keep each page once, as one cache of their
-  // sum, so ancestors go along only for a store.
+  // sum, so ancestors go along only for a store, for which up to a quarter of the host is kept.
+  // The host's copy of a page that was loaded is the first to leave, and in events a host page has
+  // no parent. Prepare keeps about a sixteenth of the device free. Match, Pin, CatchUp, Expedite
+  // and Take also free what their prompt lacks in each full group, up to half of the device. A step
+  // that needs more waits for backups, and counts in CacheStats::backup_waits.
   kExclusive,
 };
 
@@ -65,8 +70,9 @@ struct GroupPools {
 // depends on timing: ranks must then agree on each hit's length and on whether Suspend succeeded.
 //
 // Calls queue work and return; only Drain, Flush and a Prefetch wait for it. Bad input changes
-// nothing. Once a transfer has ended with an error, the device counts as failed: calls that would
-// find or compute pages return that error, and handles can still be dropped.
+// nothing, and nor does a Prepare, Commit or Suspend that the device refuses. Once a transfer has
+// ended with an error, the device counts as failed: calls that would find or compute pages return
+// that error, and handles can still be dropped.
 //
 // Copies share the cache, which keeps its pools and its store. Thread-safe. When the last copy and
 // the last of its handles are dropped, the cache gives its queued stores one more timeout, returns
@@ -75,11 +81,13 @@ struct GroupPools {
 class KvCache {
  public:
   // The cache takes pages from the pools' allocators as it needs them. Each pool may have at most
-  // 2^28 pages, and serves one cache.
+  // 2^28 pages, and serves one cache. With pages of fewer than 256 tokens, a host pool that has
+  // filled up keeps one page in 128 free, so that holes can merge into the runs that DMA needs.
   static absl::StatusOr<KvCache> Create(const DevicePool& device_pool, const HostPool& host_pool,
                                         const KvCacheOptions& options = {});
   // The same with pools for each of the model's groups, of that group's geometry and all of one
-  // device. ModelGeometry::Split gives their sizes.
+  // device. ModelGeometry::Split gives their sizes. The groups share the staging ring. Without a
+  // store, a window's page or a snapshot is dropped once both tiers have lost the full page there.
   static absl::StatusOr<KvCache> Create(const ModelGeometry& model,
                                         absl::Span<const GroupPools> pools,
                                         const KvCacheOptions& options = {});
@@ -106,7 +114,8 @@ class KvCache {
   // Finds device pages for the whole batch and starts at most one load in each group, or answers
   // ResourceExhausted and changes nothing. Work queued on `stream` from now on may use the step's
   // pages, after Step::WaitLayer. A sequence is in one open step at a time, and may run ahead of
-  // its known tokens. Refuses a stream that is being captured.
+  // its known tokens. Refuses a stream that is being captured. `stream` is ordered behind the last
+  // uses of the fresh pages, the steps that wrote the cached ones, and the sequences' last steps.
   absl::StatusOr<Step> Prepare(absl::Span<const StepItem> batch, Stream stream) const;
   // The device pages that Prepare could have now: the free ones and the evictable ones. The second
   // gives 0 for a group that the model lacks.
@@ -131,7 +140,9 @@ class KvCache {
   // Backs up every cached page that only the device has, and blocks until the stores have all that
   // the device has, and what the host could not store earlier: call it before an engine stops. With
   // a store the host may be of any size. Otherwise says what was left out: ResourceExhausted if the
-  // host had no room, Unavailable if a store refused pages, or DeadlineExceeded.
+  // host had no room, Unavailable if a store refused pages, or DeadlineExceeded. It can be called
+  // again. A slow store of a stack gets half of `timeout`, and then the others go on without it. A
+  // store that is too small evicts, which Flush cannot see.
   absl::Status Flush(absl::Duration timeout = absl::InfiniteDuration()) const;
 
   CacheStats stats() const;

@@ -97,7 +97,8 @@ class ModelGeometry {
 
   // Divides each tier's bytes so that the groups fill up together. Bytes that hold no whole
   // sequence are divided for the longest that they hold. InvalidArgument if that is less than a
-  // page.
+  // page. On the device each sequence gets a window or three states, and on the host two windows or
+  // snapshots. No padding page is included.
   absl::StatusOr<std::vector<GroupPages>> Split(const Budget& budget) const;
 
   bool operator==(const ModelGeometry&) const = default;

@@ -44,6 +44,27 @@ struct RequestScope {
 
 // Derives page keys, equal in every process and on every machine. An immutable value, which any
 // thread may use. It keeps none of its arguments.
+//
+// A key is the SHA-256 of a list of fields. A field is a tag byte, the value's length as a number,
+// and the value. Numbers are little-endian and have 64 bits, but tokens have 32. An enumerator is
+// its position in its enum, from 0. The fields, in order:
+//
+//   geometry  K "kvtier page key 1"; M model; V weights version; Y DTypeName;
+//             G page size, first layer;
+//             for each plane, L layer, bytes a page, token rows (0 or 1), role;
+//             for MHA, H KV heads, head size, layout;
+//             for MLA, C latent size, rotary size; otherwise N rank, ranks
+//   model     With one full group, its geometry's hash. Otherwise, for each group:
+//             O its geometry's hash; Q kind, window; an E for each of its model layers
+//   packed    For each packed group, ascending, the model's hash becomes that of:
+//             K "kvtier packed page 1"; O the hash so far; U the group's index
+//   request   R the model's hash; A adapter; S salt
+//   page      P the previous page's key, or the request's hash;
+//             T the page's tokens, or D the engine's own digest;
+//             for each media item that starts in the page, I digest and W position, tokens
+//
+// A page has the same key in every layer group. In a store, the key's last byte is XORed with the
+// group's index.
 class PageHasher {
  public:
   static absl::StatusOr<PageHasher> Create(const ModelIdentity& identity,

@@ -17,7 +17,10 @@ class PageIndexState;
 }
 
 enum class EvictionPolicy {
-  kLearned,  // learns from the traffic which pages are used again
+  // Learns from the traffic which pages are used again. It keeps 25 to 29 bytes a page, a model of
+  // 280 KB, and a history of about 68 bytes a page or 2 MiB, whichever is more. That has room for
+  // one run of pages, such as a conversation, for every four pages, and for at least 8,192.
+  kLearned,
   kLru,
 };
 

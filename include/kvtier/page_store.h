@@ -23,6 +23,15 @@ namespace kvtier {
 // InvalidArgument. List a prefix's pages first to last: a store that must choose keeps a call's
 // earlier keys longer.
 //
+// ResourceExhausted means that the store is full or smaller than the page, Unavailable that it is
+// down, and FailedPrecondition that it is read-only. A KvCache takes NotFound to mean that the page
+// should be written, and any other failure that the store is unwell. A store knows nothing of
+// models: whatever tells two pages apart must be in their keys.
+//
+// Every page that a KvCache passes lies in its host pool, in the `bytes()` from
+// `planes().front().At(0)`, so a store that uses RDMA can keep that pool and register it once.
+// MemoryStore in tests/storage/store_support.cc is a whole example of a store.
+//
 // A later release may add fields with defaults to the end of Read and Write, and virtual functions
 // that need no override. A store that wraps another should pass its items on whole.
 class PageStore {

@@ -16,6 +16,12 @@ class PrefetchState;
 // unless a backup needs the room. Dropping it stops the fetch without blocking; what has come stays
 // cached. It keeps its cache alive. Move-only; `Prefetch()` and a moved-from one are empty.
 // Thread-safe.
+//
+// Prefetches go oldest first, and give way youngest first. All stores of a stack are asked at once.
+// A page is read from the nearest that has it, and copied to those nearer still; one that has not
+// answered in 50 ms is passed over if another has the page. With several layer groups it takes one
+// more round trip, to find the longest hit that is whole in all, and falls back to an earlier one
+// if a page fails to come.
 class Prefetch {
  public:
   Prefetch() = default;
@@ -29,7 +35,8 @@ class Prefetch {
   absl::Status Await(absl::Duration timeout = absl::InfiniteDuration()) const;
   // Its request is the next to be admitted. From now on the fetch goes first, has no quota and
   // gives way to nobody, and it also brings what memory has lost since it began. Like a Prefix, it
-  // holds the pages that both tiers have. Does not block.
+  // holds the pages that both tiers have. Does not block. If the host has no room the fetch ends
+  // early, and Take or another Expedite starts it again.
   void Expedite() const;
 
   // Expedites the fetch and waits up to `timeout` for it, stops it, and matches the request as

@@ -28,7 +28,8 @@ struct Hit {
 };
 
 // A request's tokens and the cached pages found for them, which stay where they are while it
-// lives. It keeps its cache alive. Move-only; `Prefix()` and a moved-from one are empty.
+// lives. So that ranks stay alike, it also holds what the device has past the hit, until Begin or
+// Truncate. It keeps its cache alive. Move-only; `Prefix()` and a moved-from one are empty.
 // Thread-safe.
 class Prefix {
  public:
@@ -60,6 +61,11 @@ class Prefix {
 //
 // While it is in a step that is neither committed nor dropped, Truncate, Fork and Suspend answer
 // FailedPrecondition.
+//
+// It holds its pages' host copies only until a backup or an expedited fetch needs the room, unless
+// it is suspended. Two sequences that compute the same page at once each keep their copy while both
+// run, because page ids do not move. A cached page is never written again: a sequence that is
+// rolled back into one copies it in its next step, which takes one more page.
 class Sequence {
  public:
   Sequence() = default;

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 
-// What `kvtier store` shows; docs/command.md is the manual. These functions take the URLs of
+// What `kvtier store` shows; docs/storage.md is the manual. These functions take the URLs of
 // OpenStore for a disk or Valkey, may be called from any thread, and block. They never create, lock
 // or write to a store, and it may be in use meanwhile. No result or error repeats a password.
 namespace kvtier {

@@ -18,6 +18,11 @@ namespace kvtier {
 // Opens "file:///DIR?size=20GiB" or "redis://[user:password@]HOST[:PORT][/DATABASE][?OPTIONS]".
 // With "rediss://" it uses TLS. No error repeats a password. "kvtier:///PATH" is the server that
 // runs on that socket, with its memory and its own stores.
+//
+// That last URL takes no option, and its pages are copied. Opening fails without a server, and
+// later calls get Unavailable until one is back. The first Get or Put of a page size asks for a
+// pool, and gets ResourceExhausted if there is no room. A page that an engine keeps in use for a
+// second cannot be replaced or erased: Aborted.
 absl::StatusOr<std::shared_ptr<PageStore>> OpenStore(std::string_view url);
 
 struct DiskStoreOptions {
@@ -25,7 +30,9 @@ struct DiskStoreOptions {
   std::string directory{};
   // The most that the store's files take, index included. At least 1 MiB.
   int64_t bytes = 0;
-  // Used for pages of 64 KiB or more at 4 KiB-aligned addresses, where the system allows.
+  // Used for pages of 64 KiB or more at 4 KiB-aligned addresses, where the system allows. Linux
+  // leaves direct I/O on private memory undefined while another thread forks. HostPool::Create is
+  // safe; give other memory MAP_SHARED or MADV_DONTFORK, or turn this off.
   bool direct_io = true;
   bool io_uring = true;
   // Changes nothing in the directory, which must exist and may be open elsewhere. Put and Erase get
@@ -74,7 +81,11 @@ absl::StatusOr<std::shared_ptr<PageStore>> OpenValkeyStore(const ValkeyStoreOpti
 
 // One store that shares `stores`, nearest first. Contains and Get try them in turn, and Get copies
 // what it finds to the nearer ones. Put writes to all, and succeeds if any took the page. Erase
-// must succeed in all. A KvCache that is given the stack writes to each store what that one lacks.
+// must succeed in all. They share a call's deadline. A store that fails a Put may later serve the
+// key's old page, so give different bytes different keys.
+//
+// A KvCache calls each store by itself, and writes to each what that one lacks. For that it must be
+// given the stack: put a wrapper of your own around each store, not around the stack.
 absl::StatusOr<std::shared_ptr<PageStore>> StackStores(
     std::vector<std::shared_ptr<PageStore>> stores);
 

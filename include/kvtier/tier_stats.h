@@ -61,7 +61,8 @@ struct StorageStats {
 
   // Totals since the cache was created.
   int64_t hit_tokens = 0;
-  // Pages that the store already had are not stored again, and are not counted.
+  // Pages that the store already had are not stored again, and are not counted. In a stack, a
+  // page counts here if any store took it, and in `failed_stores` if any refused it.
   int64_t stored_pages = 0;
   // The queue was full, or the host lost them before their turn.
   int64_t dropped_stores = 0;

@@ -46,10 +46,14 @@ struct TransferReport {
 
 struct TransferEngineOptions {
   // Device memory for the staging ring, both directions together: 4 KiB to 1 GiB, and at least 40
-  // KiB for a packed host pool.
+  // KiB for a packed host pool. Loads get three fifths of the first 56 MiB and half of the rest.
+  // Index lists take 8 MiB more. While one of the model's kernels fills the GPU, a load goes on
+  // only until its part is full: by default 0.7 ms at 50 GB/s. Raise it for longer kernels, at the
+  // price of longer waits for the model's own copies.
   int64_t staging_bytes = 56 * kMiB;
   CopyPath path = CopyPath::kAuto;
-  // The most thread blocks in one of the engine's kernels. 0 leaves the choice to the engine.
+  // The most thread blocks in one of the engine's kernels. 0 leaves the choice to the engine. Fewer
+  // leave more of the GPU to the model, and slow the mapped path.
   int max_kernel_blocks = 0;
   // Called for each transfer that moved bytes, on the engine's thread. It must be brief, and must
   // neither throw nor start a transfer. All calls have been made once the engine is destroyed.
@@ -109,6 +113,7 @@ class TransferEngine {
   absl::StatusOr<Transfer> Backup(IndexList device, IndexList host, Stream stream,
                                   IndexUnit unit = IndexUnit::kPages) const;
   // Host to device, all layers in ascending order, so that WaitLayer lets compute start early.
+  // A list of more than 196,608 entries goes in batches, and a layer arrives with the last.
   absl::StatusOr<Transfer> Load(IndexList host, IndexList device, Stream stream,
                                 IndexUnit unit = IndexUnit::kPages) const;
   // Host to device, `layers` as one piece: they all arrive at the transfer's end.

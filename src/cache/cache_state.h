@@ -20,6 +20,8 @@ namespace kvtier::internal {
 
 // What a KvCache and all its handles share, and the one lock that guards it, them and the tiers.
 // The keys' generation is always that of the layer groups.
+//
+// DeferredSteps' lock comes before this one. Those of PageAllocator and Backlog come last.
 class CacheState {
  public:
   // Whether a group has, or can get, a page of some request.

@@ -11,7 +11,12 @@
 namespace kvtier::internal {
 
 // Samples the candidates, and evicts from its end the stretch that promises the fewest hits for
-// the time that it would stay. docs/eviction.md has the whole design.
+// the time that it would stay. docs/architecture.md has the design. Pages that were written
+// together are so freed together.
+//
+// Pages that no use has named yet belong to a running request. They go last, until as many pages as
+// the tier holds have been inserted after them, and then first. Pages of a forgotten stretch go
+// first, oldest first. Once a page that a hit needs has gone, the rest of its stretch goes next.
 class LearnedEvictor final : public Evictor {
  public:
   explicit LearnedEvictor(int64_t capacity);

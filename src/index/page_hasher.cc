@@ -9,7 +9,7 @@
 
 #include "core/status.h"
 
-// docs/cache.md specifies these bytes. Stored pages outlive a build, so they must never change.
+// The header specifies these bytes. Stored pages outlive a build, so they must never change.
 namespace kvtier {
 namespace {
 

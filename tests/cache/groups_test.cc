@@ -48,7 +48,7 @@ class CacheGroups : public CacheStorage {
   static Hit Look(const StandIn& engine, const Tokens& tokens) {
     return Must(engine.cache().Lookup(tokens));
   }
-  // As docs/cache.md derives it.
+  // As kvtier/page_hasher.h derives it.
   static std::string KeyInStore(const KvCache& cache, const Tokens& tokens, int group, int page) {
     const PageHasher hasher = Must(PageHasher::Create(CacheSpec().identity, cache.model()));
     PageKey key = Must(hasher.Keys(tokens)).at(page);

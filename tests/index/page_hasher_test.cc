@@ -24,7 +24,7 @@ PageKey FirstKey(const PageHasher& hasher, const RequestScope& scope = {}) {
   return Must(hasher.Keys(Count(32), scope)).front();
 }
 
-// The value comes from Python's hashlib, following docs/cache.md.
+// The value comes from Python's hashlib, following kvtier/page_hasher.h.
 TEST(PageHasher, FollowsTheDocumentedDerivation) {
   const PageHasher hasher = Hasher({.model = "m", .weights_version = "1", .rank = 1, .ranks = 2});
   const auto keys =

@@ -20,8 +20,9 @@ constexpr int kTileTokens = kWarp / kTileUnits;
 // A tile whose slots form more runs than this counts as scattered.
 constexpr int kMaxTileRuns = 4;
 
-// An overlapped launch starts while the kernel before it is still ending. This waits until that
-// kernel has ended and its writes can be seen, and must come before any access to memory.
+// From Hopper on, a launch starts while the kernel before it is still ending (programmatic
+// dependent launch). This waits until that kernel has ended and its writes can be seen, and must
+// come before any access to memory.
 __device__ __forceinline__ void AwaitEarlierKernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -99,7 +100,9 @@ struct Piece {
   float scale = 1;
 };
 
-// Neighbouring threads take neighbouring units of a token, and the grid's z chooses K or V.
+// Neighbouring threads take neighbouring units of a token, and the grid's z chooses K or V. Each
+// loads its row and its slot together, and has no branch before its store, so a small launch takes
+// about one memory latency.
 template <typename Codec, SlotDirection kDirection>
 __global__ void __launch_bounds__(kMaxThreads, kMinBlocks)
     RowKernel(const __grid_constant__ SlotArgs args) {
