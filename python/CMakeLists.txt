@@ -14,16 +14,25 @@ if(NOT Python_FOUND OR NOT nanobind_DIR)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
+# The module's docstrings come from its stub. This is done now, so that the linter needs no build.
+set(stub ${CMAKE_CURRENT_SOURCE_DIR}/kvtier/_core.pyi)
+set(extract ${CMAKE_CURRENT_SOURCE_DIR}/extract_docstrings.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${stub} ${extract})
+execute_process(COMMAND ${Python_EXECUTABLE} ${extract} ${stub}
+  OUTPUT_VARIABLE docstring_rows COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT generated/docstring_rows.inc CONTENT "@docstring_rows@" @ONLY)
+
 # These only declare classes and pass calls on, so they are built for a quick compile. They are
 # linked last: of an inline function the linker keeps the first copy.
 set(declarations bindings/cache.cc bindings/host_cache.cc bindings/keys.cc
   bindings/model_geometry.cc bindings/pools.cc bindings/stores.cc bindings/transfers.cc
-  bindings/model_config.cc)
+  bindings/model_config.cc bindings/docstrings.cc)
 set_source_files_properties(${declarations} PROPERTIES COMPILE_OPTIONS -O0)
 nanobind_add_module(kvtier-python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   bindings/cache_call.cc bindings/cache_copies.cc bindings/cache_gathers.cc
   bindings/cache_ops.cc bindings/arguments.cc bindings/interpreter.cc bindings/lifetimes.cc
   bindings/tensor.cc ${declarations})
+target_include_directories(kvtier-python PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_compile_definitions(kvtier-python PRIVATE KVTIER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvtier-python PRIVATE kvtier::kvtier absl::inlined_vector)
 # Keeps our CUDA runtime apart from PyTorch's.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "docstrings.h"
 #include "keys.h"
 #include "kvtier/kv_cache.h"
 #include "pools.h"
@@ -220,7 +221,7 @@ void OnStream(const PyStep& self, nb::handle stream_object,
 }
 
 void BindStep(nb::module_& module) {
-  nb::class_<PyStep, AnyHandle>(module, "Step")
+  Class<PyStep, AnyHandle>(module, "Step")
       .def_prop_ro("rows", [](const PyStep& self) { return self->step.rows(); })
       .def_prop_ro("tokens", [](const PyStep& self) { return self->step.tokens(); })
       .def_prop_ro("max_pages", [](const PyStep& self) { return self->step.max_pages(); })
@@ -298,13 +299,13 @@ void BindStep(nb::module_& module) {
 }
 
 void BindSequence(nb::module_& module) {
-  nb::class_<PyPrefetch, AnyHandle>(module, "Prefetch")
+  Class<PyPrefetch, AnyHandle>(module, "Prefetch")
       .def("done", [](const PyPrefetch& self) { return self->done(); })
       .def("wait", Wait, "timeout"_a = nb::none())
       .def("expedite", [](const PyPrefetch& self) { self->Expedite(); })
       .def("take", Take, "timeout"_a = nb::none());
 
-  nb::class_<PyPrefix, AnyHandle>(module, "Prefix")
+  Class<PyPrefix, AnyHandle>(module, "Prefix")
       .def_prop_ro("hit", [](const PyPrefix& self) { return HitRecord(self->hit()); })
       .def_prop_ro("cached_tokens", [](const PyPrefix& self) { return self->cached_tokens(); })
       .def(
@@ -315,7 +316,7 @@ void BindSequence(nb::module_& module) {
         return Unlocked([&] { return prefix->CatchUp(); });
       });
 
-  nb::class_<PySequence, AnyHandle>(module, "Sequence")
+  Class<PySequence, AnyHandle>(module, "Sequence")
       .def_prop_ro("hit", [](const PySequence& self) { return HitRecord(self->hit()); })
       .def_prop_ro("cached_tokens", [](const PySequence& self) { return self->cached_tokens(); })
       .def_prop_ro("computed_tokens",
@@ -392,7 +393,7 @@ void Construct(PyCache* self, First first, Second second, nb::handle identity,
 }
 
 template <typename First, typename Second>
-void BindConstructor(nb::class_<PyCache, AnyHandle>& cache, nb::arg first, nb::arg second) {
+void BindConstructor(Class<PyCache, AnyHandle>& cache, nb::arg first, nb::arg second) {
   cache.def("__init__", Construct<First, Second>, first, second, nb::kw_only(),
             "identity"_a = nb::none(), "backup"_a = "write_through", "eviction"_a = "learned",
             "max_events"_a = 0, "staging_bytes"_a = TransferEngineOptions().staging_bytes,
@@ -407,7 +408,7 @@ void BindConstructor(nb::class_<PyCache, AnyHandle>& cache, nb::arg first, nb::a
 void BindCache(nb::module_& module) {
   BindSequence(module);
   BindStep(module);
-  nb::class_<PyCache, AnyHandle> cache_class(module, "KvCache", nb::is_weak_referenceable());
+  Class<PyCache, AnyHandle> cache_class(module, "KvCache", nb::is_weak_referenceable());
   BindConstructor<const PyDevicePool&, const PyHostPool&>(cache_class, "device_pool"_a,
                                                           "host_pool"_a);
   BindConstructor<const ModelGeometry&, nb::handle>(cache_class, "model"_a, "pools"_a);

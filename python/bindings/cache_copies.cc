@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cache_call.h"
+#include "docstrings.h"
 
 namespace kvtier::python {
 namespace {
@@ -214,10 +215,10 @@ void SwapBlocks(nb::handle src, nb::handle dst, nb::handle block_size_in_bytes,
 }  // namespace
 
 void BindCacheCopies(nb::module_& module) {
-  module.def("copy_blocks", CopyBlocks, "key_caches"_a, "value_caches"_a, "src"_a = nb::none(),
-             "dst"_a = nb::none(), nb::kw_only(), "block_mapping"_a = nb::none());
-  module.def("swap_blocks", SwapBlocks, "src"_a, "dst"_a, "block_size_in_bytes"_a = nb::none(),
-             "block_mapping"_a = nb::none());
+  Define(module, "copy_blocks", CopyBlocks, "key_caches"_a, "value_caches"_a, "src"_a = nb::none(),
+         "dst"_a = nb::none(), nb::kw_only(), "block_mapping"_a = nb::none());
+  Define(module, "swap_blocks", SwapBlocks, "src"_a, "dst"_a, "block_size_in_bytes"_a = nb::none(),
+         "block_mapping"_a = nb::none());
 }
 
 }  // namespace kvtier::python

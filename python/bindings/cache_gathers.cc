@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "cache_call.h"
+#include "docstrings.h"
 
 namespace kvtier::python {
 namespace {
@@ -188,13 +189,13 @@ void ConvertFp8(nb::handle output, nb::handle input, nb::handle scale,
 }  // namespace
 
 void BindCacheGathers(nb::module_& module) {
-  module.def("cp_gather_cache", CpGatherCache, "src_cache"_a, "dst"_a, "block_table"_a,
-             "cu_seq_lens"_a, "batch_size"_a, "seq_starts"_a = nb::none());
-  module.def("gather_and_maybe_dequant_cache", GatherAndMaybeDequantCache, "src_cache"_a, "dst"_a,
-             "block_table"_a, "cu_seq_lens"_a, "token_to_seq"_a.none(), "num_tokens"_a,
-             "kv_cache_dtype"_a = "auto", "scale"_a = nb::none(), "seq_starts"_a = nb::none());
-  module.def("convert_fp8", ConvertFp8, "output"_a, "input"_a, "scale"_a.none() = 1.0,
-             "kv_dtype"_a = "fp8");
+  Define(module, "cp_gather_cache", CpGatherCache, "src_cache"_a, "dst"_a, "block_table"_a,
+         "cu_seq_lens"_a, "batch_size"_a, "seq_starts"_a = nb::none());
+  Define(module, "gather_and_maybe_dequant_cache", GatherAndMaybeDequantCache, "src_cache"_a,
+         "dst"_a, "block_table"_a, "cu_seq_lens"_a, "token_to_seq"_a.none(), "num_tokens"_a,
+         "kv_cache_dtype"_a = "auto", "scale"_a = nb::none(), "seq_starts"_a = nb::none());
+  Define(module, "convert_fp8", ConvertFp8, "output"_a, "input"_a, "scale"_a.none() = 1.0,
+         "kv_dtype"_a = "fp8");
 }
 
 }  // namespace kvtier::python

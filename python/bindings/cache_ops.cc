@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "cache_call.h"
+#include "docstrings.h"
 
 namespace kvtier::python {
 namespace {
@@ -130,16 +131,16 @@ void CheckIndices(nb::handle device) {
 }  // namespace
 
 void BindCacheOps(nb::module_& module) {
-  module.def("reshape_and_cache", ReshapeBlocked, "key"_a, "value"_a, "key_cache"_a,
-             "value_cache"_a, "slot_mapping"_a, "kv_cache_dtype"_a = "auto",
-             "k_scale"_a = nb::none(), "v_scale"_a = nb::none(), "interleaved_v"_a = false);
-  module.def("reshape_and_cache_flash", Reshape<kFlash, kFlash>, "key"_a, "value"_a, "key_cache"_a,
-             "value_cache"_a, "slot_mapping"_a, "kv_cache_dtype"_a = "auto",
-             "k_scale"_a = nb::none(), "v_scale"_a = nb::none());
-  module.def("concat_and_cache_mla", ConcatAndCacheMla, "kv_c"_a, "k_pe"_a, "kv_cache"_a,
-             "slot_mapping"_a, "kv_cache_dtype"_a = "auto", "scale"_a = nb::none(),
-             "skip_scale"_a = false);
-  module.def("check_indices", CheckIndices, "device"_a = "auto");
+  Define(module, "reshape_and_cache", ReshapeBlocked, "key"_a, "value"_a, "key_cache"_a,
+         "value_cache"_a, "slot_mapping"_a, "kv_cache_dtype"_a = "auto", "k_scale"_a = nb::none(),
+         "v_scale"_a = nb::none(), "interleaved_v"_a = false);
+  Define(module, "reshape_and_cache_flash", Reshape<kFlash, kFlash>, "key"_a, "value"_a,
+         "key_cache"_a, "value_cache"_a, "slot_mapping"_a, "kv_cache_dtype"_a = "auto",
+         "k_scale"_a = nb::none(), "v_scale"_a = nb::none());
+  Define(module, "concat_and_cache_mla", ConcatAndCacheMla, "kv_c"_a, "k_pe"_a, "kv_cache"_a,
+         "slot_mapping"_a, "kv_cache_dtype"_a = "auto", "scale"_a = nb::none(),
+         "skip_scale"_a = false);
+  Define(module, "check_indices", CheckIndices, "device"_a = "auto");
   BindCacheCopies(module);
   BindCacheGathers(module);
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "docstrings.h"
 #include "keys.h"
 #include "pools.h"
 
@@ -129,7 +130,7 @@ PyHostPool Attach(const PyHostCache& self, const PyDevicePool& device_pool, nb::
 }
 
 void BindFetch(nb::module_& module) {
-  nb::class_<PyHostFetch, AnyHandle>(module, "HostFetch")
+  Class<PyHostFetch, AnyHandle>(module, "HostFetch")
       .def_prop_ro("done",
                    [](const PyHostFetch& self) {
                      const auto fetch = self.Get();
@@ -153,7 +154,7 @@ void BindHostCache(nb::module_& module) {
   const nb::class_<MappedPage> page(module, "_MappedPage", nb::type_slots(kPageSlots));
   BindFetch(module);
 
-  nb::class_<PyHostCache, AnyHandle>(module, "HostCache")
+  Class<PyHostCache, AnyHandle>(module, "HostCache")
       .def_static(
           "connect",
           [](nb::handle socket, nb::handle page_bytes, int page_size, nb::handle attachment,

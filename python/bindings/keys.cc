@@ -5,6 +5,8 @@
 
 #include <cstring>
 
+#include "docstrings.h"
+
 namespace kvtier::python {
 namespace {
 
@@ -108,7 +110,7 @@ EvictionPolicy ReadEviction(const std::string& eviction) {
 nb::bytes ToBytes(const PageKey& key) { return nb::bytes(key.bytes.data(), PageKey::kBytes); }
 
 void BindKeys(nb::module_& module) {
-  nb::class_<PageHasher>(module, "PageHasher")
+  Class<PageHasher>(module, "PageHasher")
       .def(
           "__init__",
           [](PageHasher* self, nb::handle identity, const KvGeometry& geometry) {
@@ -139,7 +141,7 @@ void BindKeys(nb::module_& module) {
           },
           "digests"_a, nb::kw_only(), "scope"_a = nb::none());
 
-  nb::class_<PageIndex> index(module, "PageIndex");
+  Class<PageIndex> index(module, "PageIndex");
   index
       .def(
           "__init__",

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "docstrings.h"
 #include "kvtier/log.h"
 
 namespace kvtier::python {
@@ -214,7 +215,7 @@ void BindLifetimes(nb::module_& module) {
   nb::module_::import_("atexit").attr("register")(
       nb::cpp_function([] { process->mailbox.Close(); }));
 
-  nb::class_<AnyHandle>(module, "Closable")
+  Class<AnyHandle>(module, "Closable")
       .def("close", &AnyHandle::Close)
       .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
       .def("__exit__", [](AnyHandle& self, const nb::args&) { self.Close(); });

@@ -2,6 +2,7 @@
 #include "kvtier/model_geometry.h"
 
 #include "arguments.h"
+#include "docstrings.h"
 
 namespace kvtier::python {
 namespace {
@@ -65,7 +66,7 @@ nb::list Split(const ModelGeometry& self, nb::handle device_bytes, nb::handle ho
 }  // namespace
 
 void BindModelGeometry(nb::module_& module) {
-  nb::class_<ModelGeometry>(module, "ModelGeometry")
+  Class<ModelGeometry>(module, "ModelGeometry")
       .def("__init__", ConstructModel, "groups"_a, nb::kw_only(), "shared_layers"_a = nb::none(),
            "layers"_a = 0)
       .def_prop_ro("groups", GroupRecords)

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "absl/strings/strip.h"
+#include "docstrings.h"
 
 namespace kvtier::python {
 namespace {
@@ -191,12 +192,12 @@ void Free(const PyPool& self, nb::handle pages, nb::handle last_use) {
 }
 
 void BindDevice(nb::module_& module) {
-  module.def("devices", [] {
+  Define(module, "devices", [] {
     nb::list names;
     for (const std::string& name : Device::List()) names.append(name);
     return names;
   });
-  nb::class_<PyStream>(module, "Stream")
+  Class<PyStream>(module, "Stream")
       .def(
           "__init__",
           [](PyStream* self, nb::handle name) {
@@ -222,7 +223,7 @@ void BindDevice(nb::module_& module) {
 }
 
 void BindGeometry(nb::module_& module) {
-  nb::class_<KvGeometry>(module, "KvGeometry")
+  Class<KvGeometry>(module, "KvGeometry")
       .def_static(
           "mha",
           [](int layers, int kv_heads, int head_dim, int value_head_dim, nb::handle dtype,
@@ -276,7 +277,7 @@ void BindGeometry(nb::module_& module) {
 }
 
 void BindDevicePool(nb::module_& module) {
-  nb::class_<PyDevicePool, PyPool>(module, "DevicePool")
+  Class<PyDevicePool, PyPool>(module, "DevicePool")
       .def(
           "__init__",
           [](PyDevicePool* self, const KvGeometry& geometry, nb::handle name, nb::handle size,
@@ -303,12 +304,12 @@ void BindDevicePool(nb::module_& module) {
 }
 
 void BindHostPool(nb::module_& module) {
-  module.def(
-      "packed_page_bytes",
+  Define(
+      module, "packed_page_bytes",
       [](const KvGeometry& geometry) { return Check(PackedPageBytes(geometry)); }, "geometry"_a);
   using PyHostPin = Handle<std::shared_ptr<void>, Closing::kQuick>;
-  const nb::class_<PyHostPin, AnyHandle> pin(module, "HostPin");
-  nb::class_<PyHostPool, PyPool>(module, "HostPool")
+  const Class<PyHostPin, AnyHandle> pin(module, "HostPin");
+  Class<PyHostPool, PyPool>(module, "HostPool")
       .def(
           "__init__",
           [](PyHostPool* self, const PyDevicePool& device_pool, double ratio, nb::handle size,
@@ -392,7 +393,7 @@ void BindPools(nb::module_& module) {
   module.def("_read_bytes", ReadBytes);
   BindDevice(module);
   BindGeometry(module);
-  nb::class_<PyPool, AnyHandle>(module, "Pool")
+  Class<PyPool, AnyHandle>(module, "Pool")
       .def_prop_ro("device", [](const PyPool& self) { return self->pool().device().name(); })
       .def_prop_ro("geometry", [](const PyPool& self) { return self->pool().geometry(); })
       .def_prop_ro("pages", [](const PyPool& self) { return self->pool().pages(); })

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "absl/time/clock.h"
+#include "docstrings.h"
 #include "keys.h"
 
 namespace kvtier::python {
@@ -143,7 +144,7 @@ std::shared_ptr<PageStore> ReadStore(const char* name, nb::handle store) {
 
 void BindStores(nb::module_& module) {
   constexpr double kTimeoutSeconds = 10;
-  nb::class_<PyStore, AnyHandle>(module, "PageStore")
+  Class<PyStore, AnyHandle>(module, "PageStore")
       .def("contains", OnKeys<&PageStore::Contains>, "keys"_a, nb::kw_only(),
            "timeout"_a.none() = kTimeoutSeconds)
       .def("get", OnPages<PageStore::Read, &PageStore::Get>, "keys"_a, "pages"_a, nb::kw_only(),
@@ -161,10 +162,10 @@ void BindStores(nb::module_& module) {
           },
           "keys"_a, nb::kw_only(), "timeout"_a.none() = kTimeoutSeconds);
 
-  module.def(
-      "open_store", [](const std::string& url) { return PyStore(OpenUrl(url)); }, "url"_a);
-  module.def(
-      "open_disk_store",
+  Define(
+      module, "open_store", [](const std::string& url) { return PyStore(OpenUrl(url)); }, "url"_a);
+  Define(
+      module, "open_disk_store",
       [](nb::handle directory, nb::handle size, bool direct_io, bool io_uring, bool read_only) {
         const int64_t bytes = read_only && size.is_none() ? 0 : ReadBytes("bytes", size);
         const nb::object path = nb::module_::import_("os").attr("fsencode")(directory);
@@ -174,8 +175,8 @@ void BindStores(nb::module_& module) {
       },
       "directory"_a, nb::kw_only(), "bytes"_a.none() = nb::none(), "direct_io"_a = true,
       "io_uring"_a = true, "read_only"_a = false);
-  module.def(
-      "stack_stores",
+  Define(
+      module, "stack_stores",
       [](nb::handle stores) {
         std::vector<std::shared_ptr<PageStore>> layers;
         for (const nb::handle store : ReadItems("stores", stores)) {

@@ -4,6 +4,7 @@
 #include <list>
 #include <mutex>
 
+#include "docstrings.h"
 #include "pools.h"
 
 namespace kvtier::python {
@@ -113,7 +114,7 @@ nb::object ToRecord(const TransferStats& stats) {
 }
 
 void BindTransfers(nb::module_& module) {
-  nb::class_<PyTransfer>(module, "Transfer")
+  Class<PyTransfer>(module, "Transfer")
       .def(
           "wait",
           [](const PyTransfer& self, nb::handle stream_object) {
@@ -147,7 +148,7 @@ void BindTransfers(nb::module_& module) {
           },
           "timeout"_a = nb::none());
 
-  nb::class_<PyEngine, AnyHandle>(module, "TransferEngine", nb::is_weak_referenceable())
+  Class<PyEngine, AnyHandle>(module, "TransferEngine", nb::is_weak_referenceable())
       .def(
           "__init__",
           [](PyEngine* self, const PyDevicePool& device_pool, const PyHostPool& host_pool,

@@ -1,4 +1,15 @@
-"""A KV cache for LLM serving, across GPU memory, pinned host memory and storage."""
+"""A KV cache for LLM serving, across GPU memory, pinned host memory and storage.
+
+These hold wherever a docstring says nothing else.
+
+Threads: any thread may use, close or drop any object.
+Ownership: a call keeps no argument, and copies lists in host memory before it returns.
+Order: a call touches no stream and does not wait. A `stream` of None is PyTorch's current stream
+on a GPU. On the CPU it is the calling thread, which blocks where a stream would be made to wait.
+A call that is said to block releases the GIL and answers Ctrl-C.
+Units: a size is bytes, or a str such as "8GiB". A time is seconds, or a str such as "500ms".
+Errors: a failed call raises an `Error`, and one that does not fit the signature a TypeError.
+"""
 
 from kvtier import cache_ops
 from kvtier._core import (

@@ -1,16 +1,6 @@
 """The compiled part of kvtier. Import its names from `kvtier` and `kvtier.cache_ops`.
 
-These hold wherever a declaration says nothing else.
-
-Threads: any thread may use, close or drop any object.
-Ownership: a call keeps no argument, and copies lists in host memory before it returns.
-Order: a call touches no stream and does not wait. A `stream` of None is PyTorch's current stream
-on a GPU. On the CPU it is the calling thread, which blocks where a stream would be made to wait.
-A call that is said to block releases the GIL and answers Ctrl-C.
-Units: a size is bytes, or a str such as "8GiB". A time is seconds, or a str such as "500ms".
-
-The four cache functions queue on the current stream of their tensors' GPU, and like PyTorch's own
-use the tensors until that work has run. On the CPU they block until it has.
+The build copies these docstrings into the module.
 """
 
 import os
@@ -90,7 +80,7 @@ def reshape_and_cache_flash(
     k_scale: _Scale = None,
     v_scale: _Scale = None,
 ) -> None:
-    """The same for caches [blocks, block_size, heads, head_dim] with any strides."""
+    """As `reshape_and_cache`, for caches [blocks, block_size, heads, head_dim] with any strides."""
 
 def concat_and_cache_mla(
     kv_c: _Tensor,
@@ -117,7 +107,7 @@ def cp_gather_cache(
     """Copies sequences from [blocks, block_size, ...] to [tokens, ...] of the same dtype.
 
     Sequence s fills `dst[cu_seq_lens[s] : cu_seq_lens[s + 1]]`, from its token `seq_starts[s]` on.
-    Other rows stay as they are. The lists are int32.
+    Other rows stay as they are. The lists are int32, and the dtype has up to 4 bytes.
     """
 
 def gather_and_maybe_dequant_cache(
@@ -131,7 +121,7 @@ def gather_and_maybe_dequant_cache(
     scale: _Scale = None,
     seq_starts: _Tensor | None = None,
 ) -> None:
-    """The same for the first `num_tokens` rows, times `scale` if the cache is fp8.
+    """As `cp_gather_cache`, for the first `num_tokens` rows, times `scale` if the cache is fp8.
 
     As in vLLM, `token_to_seq` is not read: it follows from `cu_seq_lens`.
     """
@@ -150,7 +140,9 @@ def swap_blocks(
     """Copies blocks between two tensors, each on the CPU or the same GPU, pair after pair.
 
     `block_mapping` is [pairs, 2], on the CPU. Without a size, it may come third, and a block is
-    `src[i]`. Pinned memory must live until the stream has copied it.
+    `src[i]`. The tensors have no gaps. A block out of range is refused before any is copied. Pinned
+    memory must live until the stream has copied it. Each run of blocks is one DMA, so a
+    TransferEngine suits scattered blocks better.
     """
 
 def copy_blocks(
@@ -161,7 +153,11 @@ def copy_blocks(
     *,
     block_mapping: _Tensor | None = None,
 ) -> None:
-    """Copies block `src[i]` to `dst[i]` in every cache. Alone, `src` is an [n, 2] mapping."""
+    """Copies block `src[i]` to `dst[i]` in every cache. Alone, `src` is an [n, 2] mapping.
+
+    `value_caches` is empty for MLA. Pairs on the CPU act as if copied one after another. Pairs on
+    the GPU are copied all at once, so none may read or write another's destination.
+    """
 
 def check_indices(device: _Device = "auto") -> None:
     """Raises OutOfRangeError if a kernel that has run met an index past the end. Never waits."""
@@ -170,6 +166,7 @@ def devices() -> list[str]:
     """The names of the devices present: "cpu", then each GPU."""
 
 class Closable:
+    """A context manager, which closes on leaving."""
     def close(self) -> None:
         """Lets go now, as dropping the object would. What others still use stays alive.
 
@@ -212,20 +209,24 @@ class KvGeometry:
         """Multi-head latent attention: a row is the latent followed by the rotary part."""
     @staticmethod
     def from_planes(planes: Iterable[PlaneSpec], *, dtype: _DType, page_size: int) -> KvGeometry:
-        """Any other list. Layers count from 0, and each needs a plane."""
+        """A geometry of any planes. Layers count from 0, and each needs a plane."""
     def with_side_planes(self, planes: Iterable[PlaneSpec]) -> KvGeometry:
         """A copy with more planes, such as fp8 scales. Each follows those that its layer has."""
     @property
     def planes(self) -> list[PlaneSpec]:
         """Ordered by layer, and within a layer K before V."""
     @property
-    def layers(self) -> int: ...
+    def layers(self) -> int:
+        """How many layers a page covers."""
     @property
-    def page_size(self) -> int: ...
+    def page_size(self) -> int:
+        """Tokens in a page."""
     @property
-    def page_bytes(self) -> int: ...
+    def page_bytes(self) -> int:
+        """The size of a page, over all planes of all layers."""
     @property
-    def dtype(self) -> str: ...
+    def dtype(self) -> str:
+        """The name of the elements' type."""
 
 class Pool(Closable):
     """Pages, and an allocator that reuses them in stream order, which an engine may ignore.
@@ -234,15 +235,20 @@ class Pool(Closable):
     CUDA forbids while a graph is being captured.
     """
     @property
-    def device(self) -> str: ...
+    def device(self) -> str:
+        """Its name, such as "cuda:0". A host pool has that of its device pool."""
     @property
-    def geometry(self) -> KvGeometry: ...
+    def geometry(self) -> KvGeometry:
+        """What one page holds."""
     @property
-    def pages(self) -> int: ...
+    def pages(self) -> int:
+        """All pages, a padding page included."""
     @property
-    def free_pages(self) -> int: ...
+    def free_pages(self) -> int:
+        """The pages that `allocate` could hand out now."""
     @property
-    def bytes(self) -> int: ...
+    def bytes(self) -> int:
+        """The memory that the pages take, padding between them included."""
     def layer(self, layer: int) -> tuple[torch.Tensor, ...]:
         """A zero-copy tensor [pages, ...] for each of the layer's planes. It keeps the pool.
 
@@ -256,6 +262,7 @@ class Pool(Closable):
         """
 
 class DevicePool(Pool):
+    """KV pages in device memory."""
     def __init__(
         self,
         geometry: KvGeometry,
@@ -272,7 +279,9 @@ class DevicePool(Pool):
     ) -> DevicePool:
         """Uses one tensor [pages, ...] or [slots, ...] for each plane, with its strides.
 
-        Keeps their memory for as long as the pool lives. It must not be resized meanwhile.
+        Each token's row must be contiguous. In a plane without token rows each page must be, in any
+        order of dimensions. Slots past the last whole page are left out. Keeps the memory for as
+        long as the pool lives. It must not be resized meanwhile.
         """
 
 def packed_page_bytes(geometry: KvGeometry) -> int:
@@ -287,6 +296,7 @@ class HostPin(Closable):
     """Keeps a server's memory pinned, even once the server has died. Closing it never waits."""
 
 class HostPool(Pool):
+    """KV pages in pinned host memory, for the device and geometry of a device pool."""
     def __init__(
         self,
         device_pool: DevicePool,
@@ -299,6 +309,10 @@ class HostPool(Pool):
     ) -> None:
         """Blocks to allocate zeroed, pinned memory. Set one of `ratio`, `bytes` and `pages`.
 
+        `ratio` multiplies the device pool's pages. It is refused unless `ranks_on_machine` such
+        pools fit in memory. A store needs the layout "page_major" or "packed"; the others are
+        SGLang's.
+
         The "packed" layout holds bf16 pages so that a transfer moves 77% of their bytes, without
         loss. It moves whole pages only, and has no `layer` to read.
         """
@@ -310,7 +324,7 @@ class HostPool(Pool):
         """
     @staticmethod
     def borrow_buffer(device_pool: DevicePool, buffer: _Tensor, *, layout: _HostLayout) -> HostPool:
-        """The same for one contiguous tensor that holds whole pages in `layout`."""
+        """As `borrow`, for one contiguous tensor that holds whole pages in `layout`."""
     def keep_pinned(self, ids: _Ints) -> HostPin:
         """For a server's pool: transfers of these pages can begin for as long as the result lives.
 
@@ -326,7 +340,7 @@ class Transfer:
     def wait(self, stream: _Stream = None) -> None:
         """Orders later work on `stream` behind the transfer."""
     def wait_layer(self, layer: int, *, stream: _Stream = None) -> None:
-        """The same for one layer. Both refuse a stream that is being captured."""
+        """As `wait`, for one layer. Both refuse a stream that is being captured."""
     def done(self) -> bool:
         """Whether it has ended. Raises its error if it failed."""
     def synchronize(self, timeout: _Time | None = None) -> None:
@@ -347,7 +361,12 @@ class TransferEngine(Closable):
         staging_bytes: _Size = ...,
         path: _Path = "auto",
         max_kernel_blocks: int = 0,
-    ) -> None: ...
+    ) -> None:
+        """`staging_bytes` is the device memory for the staging ring, 56 MiB by default.
+
+        Raise it if the model's kernels take much longer than 0.7 ms. `path` forces one way to copy,
+        and `max_kernel_blocks` caps the thread blocks of the engine's kernels.
+        """
     def backup(
         self, device: _Ints, host: _Ints, *, stream: _Stream = None, unit: _Unit = "pages"
     ) -> Transfer:
@@ -362,7 +381,8 @@ class TransferEngine(Closable):
         layers: range | None = None,
     ) -> Transfer:
         """Loads all layers one after another, or `layers` as one piece."""
-    def stats(self) -> TransferStats: ...
+    def stats(self) -> TransferStats:
+        """The device memory that it holds, and totals for each direction."""
 
 class ModelGeometry:
     """All that a model keeps, as groups of one page size. An immutable value.
@@ -378,13 +398,17 @@ class ModelGeometry:
         layers: int = 0,
     ) -> None: ...
     @property
-    def groups(self) -> list[LayerGroup]: ...
+    def groups(self) -> list[LayerGroup]:
+        """The layer groups, each with its `layers` spelled out."""
     @property
-    def shared_layers(self) -> dict[int, int]: ...
+    def shared_layers(self) -> dict[int, int]:
+        """For each layer that keeps no KV, the layer whose KV it reads."""
     @property
-    def layers(self) -> int: ...
+    def layers(self) -> int:
+        """How many layers the model has."""
     @property
-    def page_size(self) -> int: ...
+    def page_size(self) -> int:
+        """Tokens in a page of any group."""
     def places_of(self, layer: int) -> list[tuple[int, int]]:
         """Each group that the layer reads, with its layer in that group's geometry."""
     def split(
@@ -435,10 +459,11 @@ class PageIndex:
     def touch(self, keys: Iterable[bytes]) -> None:
         """Tells the policy that one request used `keys`."""
     def touch_groups(self, groups: Iterable[GroupKeys]) -> None:
-        """The same for a model with windows or recurrent state. The first group names it."""
+        """As `touch`, for a model with windows or recurrent state. The first group names it."""
     def evict(self, count: int) -> list[bytes]:
         """Frees up to `count` pages, and returns their keys."""
-    def stats(self) -> PageIndexStats: ...
+    def stats(self) -> PageIndexStats:
+        """Its pages now, and its evictions so far."""
 
 class HostFetch(Closable):
     """Pages on their way from a server's stores to its memory. Closing it stops it."""
@@ -477,11 +502,14 @@ class HostCache(Closable):
     ) -> list[HostCache]:
         """A cache for each of `pools`, in one attachment: all, or ResourceExhaustedError."""
     @property
-    def socket(self) -> str: ...
+    def socket(self) -> str:
+        """The path of the server's socket."""
     @property
-    def attachment(self) -> str: ...
+    def attachment(self) -> str:
+        """The name that the engine's other processes connect with."""
     @property
-    def page_bytes(self) -> int: ...
+    def page_bytes(self) -> int:
+        """The size of a page, with all its shards."""
     @property
     def connected(self) -> bool:
         """Whether a server is there and has answered every call."""
@@ -502,7 +530,7 @@ class HostCache(Closable):
     def touch(self, keys: Iterable[bytes]) -> None:
         """Tells the policy that one request used `keys`."""
     def touch_groups(self, groups: Iterable[GroupKeys]) -> None:
-        """The same for a model with windows or recurrent state. The first group names it."""
+        """As `touch`, for a model with windows or recurrent state. The first group names it."""
     def note_on_device(self, keys: Iterable[bytes], count: int) -> None:
         """Says that the engine's device has the first `count` of a chain's keys, and not the rest.
 
@@ -547,15 +575,18 @@ class PageStore(Closable):
     its timeout, so it may still take effect. For that the main thread's pages are copied once more.
     Caches and stacks keep their stores. It cannot be subclassed in Python.
     """
-    def contains(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> list[bool]: ...
+    def contains(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> list[bool]:
+        """Whether each key is listed. A hint: only `get` checks a page."""
     def get(
         self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: _Time | None = 10.0
     ) -> list[bool]:
         """Fills each of `pages`, which must have the size of what was put."""
     def put(
         self, keys: _StoreKeys, pages: Iterable[Buffer | _Tensor], *, timeout: _Time | None = 10.0
-    ) -> None: ...
-    def erase(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> None: ...
+    ) -> None:
+        """Adds or replaces pages."""
+    def erase(self, keys: _StoreKeys, *, timeout: _Time | None = 10.0) -> None:
+        """Removes the keys that it has."""
 
 def _read_model_config(
     source: str, is_path: bool, page_size: int, ranks: int, kv_dtype: object, state_dtype: object, /
@@ -586,9 +617,11 @@ def stack_stores(stores: Iterable[PageStore | str]) -> PageStore:
 class Prefix(Closable):
     """A request's cached pages, held until it is closed or begun. It keeps its cache."""
     @property
-    def hit(self) -> Hit: ...
+    def hit(self) -> Hit:
+        """The cached tokens, by the tier that has them."""
     @property
-    def cached_tokens(self) -> int: ...
+    def cached_tokens(self) -> int:
+        """How many leading tokens need no compute."""
     def truncate(self, tokens: int) -> None:
         """Falls back to the longest hit within the first `tokens`."""
     def catch_up(self) -> int:
@@ -615,9 +648,11 @@ class Sequence(Closable):
     step has run.
     """
     @property
-    def hit(self) -> Hit: ...
+    def hit(self) -> Hit:
+        """What the cache had when the sequence began, by tier."""
     @property
-    def cached_tokens(self) -> int: ...
+    def cached_tokens(self) -> int:
+        """How many leading tokens needed no compute when it began."""
     @property
     def computed_tokens(self) -> int:
         """Tokens with KV: the cached ones and those of committed steps."""
@@ -628,12 +663,13 @@ class Sequence(Closable):
     def next_step_tokens(self) -> int:
         """The known tokens left to compute, up to where a recurrent group wants a step to end."""
     @property
-    def suspended(self) -> bool: ...
+    def suspended(self) -> bool:
+        """True from `suspend` until the next `prepare` that names it."""
     @property
     def pages(self) -> list[int]:
         """The first group's device pages."""
     def pages_in(self, group: int) -> list[int]:
-        """A window has -1 for the pages that it has passed. A recurrent group has its state."""
+        """A group's device pages: -1 where a window has passed, or a recurrent group's state."""
     def check(self) -> None:
         """Raises once a transfer or the device has failed."""
     def append(self, tokens: _Ints) -> None:
@@ -652,13 +688,17 @@ class Step(Closable):
     int32 CPU tensors at once, and pads those that are larger than needed.
     """
     @property
-    def rows(self) -> int: ...
+    def rows(self) -> int:
+        """How many sequences the batch has."""
     @property
-    def tokens(self) -> int: ...
+    def tokens(self) -> int:
+        """How many new tokens the batch has."""
     @property
-    def max_pages(self) -> int: ...
+    def max_pages(self) -> int:
+        """The pages of the longest row."""
     @property
-    def total_pages(self) -> int: ...
+    def total_pages(self) -> int:
+        """The pages of all rows together."""
     def fill_page_tables(self, tables: _Tensor, *, padding: int = 0, group: int = 0) -> None:
         """One row of page ids for each sequence, at least `max_pages` wide.
 
@@ -692,6 +732,14 @@ class KvCache(Closable):
     It has one full group, or a pair of pools for each of a model's groups.
     It keeps its pools and its store. Once it and all its handles are closed, it gives queued
     stores one more `store_timeout` and waits for the device.
+
+    `identity` goes into every key, and must name the model if there is a `store`. `backup` says
+    when a page goes to the host. `max_events` turns on `take_events`. The next three options are
+    TransferEngine's.
+
+    `max_queued_pages` may wait for each store, by default twice the host pool. Prefetches may hold
+    `max_prefetch_pages`, by default half of it. `store_timeout` bounds each call to a store, and
+    `fetch_threads` its reads in flight.
     """
     @overload
     def __init__(
@@ -750,7 +798,7 @@ class KvCache(Closable):
     def available_pages(self) -> int:
         """The device pages that `prepare` could have now: the free and the evictable ones."""
     def available_pages_in(self, group: int) -> int:
-        """The same in any group."""
+        """As `available_pages`, in any group."""
     def pages_needed(self, batch: Iterable[tuple[Sequence, int]]) -> list[int]:
         """How many of the available pages `prepare` would take in each group."""
     def append(self, sequences: Iterable[Sequence], tokens: _Ints) -> None:
@@ -763,6 +811,7 @@ class KvCache(Closable):
         """Blocks for all transfers, stores and fetches. Those queued meanwhile can prolong it."""
     def flush(self, timeout: _Time | None = None) -> None:
         """Backs up and stores what only the device has, or raises an error that says why not."""
-    def stats(self) -> CacheStats: ...
+    def stats(self) -> CacheStats:
+        """Each tier's use now, and totals since the cache was made."""
     def take_events(self) -> CacheEvents:
         """Empties the feed, which `max_events` turns on."""

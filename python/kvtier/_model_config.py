@@ -26,6 +26,7 @@ def read_model_config(
     `config` is the path of a config.json or of its folder, that file's contents as a dict, or a
     config of transformers. The dtypes are PyTorch's or their names; by default the config decides.
     A key that may change the cache and is not understood raises InvalidArgumentError.
+    kvtier/model_config.h has the rules.
     """
     is_path = False
     if isinstance(config, str | os.PathLike):

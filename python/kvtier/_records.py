@@ -135,6 +135,7 @@ class Hit:
 
     @property
     def tokens(self) -> int:
+        """The sum over all tiers."""
         return self.device_tokens + self.host_tokens + self.storage_tokens
 
 
@@ -152,6 +153,7 @@ class LaneStats:
 
     @property
     def bytes(self) -> int:
+        """The sum over all paths."""
         return self.direct_bytes + self.staged_bytes + self.mapped_bytes
 
 

@@ -1,7 +1,19 @@
 """Drop-ins for the cache functions of vLLM, Aphrodite and FlagGems.
 
 On CUDA tensors they queue work on the current stream of the tensors' device, and can be captured in
-a graph. On CPU tensors they have finished when they return.
+a graph. Like PyTorch's own functions, they use the tensors until that work has run. On CPU tensors
+they have finished when they return.
+
+Tensors may have any strides, but the last dimension of a blocked K cache or an MLA cache is
+contiguous, and for `copy_blocks` a block has gaps along at most two dimensions. The gathers and
+`convert_fp8` take 8 bytes a row from PyTorch's allocator.
+
+`kv_cache_dtype` is "auto", "float16", "bfloat16", "fp8", "fp8_e4m3" or "fp8_e5m2". An fp8 cache is
+of that type or uint8. A scale is a float32 tensor with one value, or one for each head. A number
+works too, and unless it is 1 costs one more launch.
+
+A negative slot is padding. One past the end is skipped: the CPU raises OutOfRangeError at once, and
+on CUDA `check_indices` raises it once the kernel has run.
 """
 
 import typing as _typing

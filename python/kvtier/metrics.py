@@ -37,6 +37,7 @@ class Collector(registry.Collector):
         self._readers.append(_Reader(source, labels))
 
     def collect(self) -> Iterable[Metric]:
+        """The metrics of all open sources. The registry calls this."""
         families: dict[str, Metric] = {}  # a scrape may declare each only once
         for reader in self._readers:
             for metric in reader.metrics():

@@ -30,6 +30,12 @@ _logger = logging.getLogger("kvtier")
 class PrefixCache:
     """Keeps the KV of a model's prompts and replies, so that later prompts compute only the rest.
 
+    `device_bytes` and `host_bytes` size the pools. Of a request that exceeds the device's, the part
+    that fits is cached: by default 4,096 tokens of Mistral 7B in 16 bits. Hits go past a window
+    once the pools hold it and two pages more. A size too small for a recurrent state is refused.
+    The model computes on a copy of the KV, which takes memory besides the pools, and keeps the new
+    tokens that have left a window until the call ends.
+
     `store` is a PageStore or a URL. Its pages are filed under a hash of the model's configuration
     and weights; give `weights_version` to save the time that this takes. A page has 16 tokens by
     default, or more if the model compresses more together.
@@ -78,6 +84,7 @@ class PrefixCache:
         """`model.generate` for one unpadded prompt [1, tokens], by greedy search or sampling.
 
         A call whose result a hit would change runs uncached, and the cause is logged once.
+        `scope=RequestScope(salt=tenant)` keeps tenants apart.
         """
         self._check_model()
         _arguments.check(self._model, arguments)
@@ -113,6 +120,7 @@ class PrefixCache:
         return self._model.new_cache()
 
     def stats(self) -> CacheStats:
+        """Each tier's use now, and totals since the cache was made."""
         return self.kv_cache.stats()
 
     def close(self) -> None:

@@ -104,17 +104,20 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         )
 
     def on_queued(self, attempt: Hashable, hashes: Callable[[], Sequence[str]]) -> None:
+        """Starts to fetch a queued request's pages from the stores."""
         self._stop_fetch(attempt)
         if self._may_have_stores and (pages := hashes()[:MOST_KEYS_IN_A_CALL]):
             self._fetches[attempt] = Fetch(self._full, self._others, pages)
 
     def on_step(self) -> None:
+        """Moves the fetches and backups on."""
         # SGLang asks only about the requests that it could run, so this serves the others.
         for fetch in self._fetches.values() if self._others else ():
             fetch.is_done()
         self._backups.poll_writes()
 
     def may_admit(self, attempt: Hashable) -> bool:
+        """Whether the request has waited for its fetch as long as the prefetch policy asks."""
         fetch = self._fetches.get(attempt)
         if fetch and self.prefetch_policy != "best_effort":
             has_limit = self.prefetch_policy == "timeout"
@@ -124,13 +127,16 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         return True
 
     def on_dropped(self, attempt: Hashable, rid: str) -> None:
+        """Stops the request's fetch, and releases its hit."""
         self._stop_fetch(attempt)
         self._promises.drop(rid)
 
     def on_finished(self, hashes: Sequence[str]) -> None:
+        """Tells the eviction policy which pages a request used."""
         report_use(self.pools.values(), hashes, is_backed_up=not self.writes_back)
 
     def on_evicting(self, transfers: _tree_hooks.NodeTransfers) -> Written:
+        """Backs up a node, and returns once its device pages may be overwritten."""
         pages = self._pages_of(transfers[0], transfers)
         written = self._backups.write([pages])
         self._full.note_on_device(pages.hashes, len(pages.hashes) - len(transfers[0].keys))
@@ -147,6 +153,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
                 keep_free(min(max(self._prefills), self._most_free_slots))
 
     def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+        """Holds the request's cached pages, and returns the places where a hit can end."""
         self._promises.drop(rid)
         if (hit := self._hold(transfers)) is None:
             return []
@@ -154,6 +161,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         return hit.ends
 
     def load(self, rid: str, transfers: list[Any]) -> bool:
+        """Queues the load of a hit. False unless every rank has it."""
         hashes = _by_name(transfers)[FULL].keys
         hit = self._promises.take(rid)
         if not _covers(hit, hashes):
@@ -169,15 +177,18 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         return False
 
     def start_layer_wise_loading(self) -> int:
+        """Starts the queued loads as one batch. Returns its index, or -1 if there are none."""
         if self.writes_back:
             self._is_prefilling = True
             self._stream.note_launch_is_next()
         return self._loads.start()
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
+        """Blocks until the batch has ended, and returns whether all of it arrived."""
         return self._loads.finish(counter_index)
 
     def cancel_queued_load(self, rid: str) -> bool:
+        """Drops a load that has not started, and returns whether there was one."""
         return self._loads.cancel(rid)
 
     def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
@@ -186,16 +197,20 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         return True
 
     def num_completed_offloads(self) -> int:
+        """Publishes the backups that have ended, and counts the results not yet taken."""
         return self._backups.count_ended()
 
     def pop_completed_offload(self) -> bool:
+        """Takes the oldest result: whether the cache got all of that node."""
         return self._backups.take_result()
 
     def reset(self) -> None:
+        """Ends all fetches, holds and transfers. The weights may have changed."""
         self._quiesce()
         self._weights.note_doubt()
 
     def close(self) -> None:
+        """Ends all fetches, holds and transfers, and leaves the server."""
         self._quiesce()
         self._promises.close()
         for group in self.pools.values():

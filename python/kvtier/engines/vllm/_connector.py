@@ -81,6 +81,7 @@ class KvtierConnector(OffloadingConnector):
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
     ) -> Any:
+        """vLLM's offloading metrics, and kvtier's own."""
         metrics = super().build_prom_metrics(
             _with_options(vllm_config, _PRIVATE), metric_types, labelnames, per_engine_labelvalues
         )

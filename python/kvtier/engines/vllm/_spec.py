@@ -32,6 +32,7 @@ class KvtierSpec(base.OffloadingSpec):
 
     @classmethod
     def build_metric_definitions(cls, extra_config: Mapping[str, Any]) -> dict[str, Any]:
+        """The metrics that kvtier adds to vLLM's."""
         return Metrics.definitions()
 
     @classmethod
@@ -40,6 +41,7 @@ class KvtierSpec(base.OffloadingSpec):
         return frozenset(extra_config)
 
     def get_manager(self) -> Any:
+        """The scheduler's half, which indexes and evicts the host pages."""
         for name in _options.unknown(self.extra_config):
             logging.getLogger("kvtier").warning(
                 "KvtierSpec ignores %s%s", name, _options.advice_for(name)
@@ -53,6 +55,8 @@ class KvtierSpec(base.OffloadingSpec):
         return ChunkManager(cache, self.config, Identity(), adapters={})
 
     def get_worker(self, kv_caches: Any) -> Any:
+        """A worker's half, which allocates its host pool and copies the pages."""
+
         def allocate(device: kvtier.DevicePool) -> kvtier.HostPool:
             pages, parallel = self._chunks * self.blocks_per_chunk, self.config.parallel
             # Only the ranks of one pipeline stage have pools of one size.
