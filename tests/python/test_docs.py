@@ -20,6 +20,7 @@ from host_support import output
 from kvtier._command import EXECUTABLE
 from manual import (
     ENGINES,
+    FOLDERS,
     PAGES,
     ROOT,
     Block,
@@ -162,6 +163,13 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_pages_that_code_names_exist():
+    for file, text in texts_under(*FOLDERS.split()).items():
+        if not file.is_relative_to(ROOT / "tests" / "releases"):
+            for path in re.findall(r"\b(?:docs|src|tools)/[\w/-]+\.md", text):
+                assert (ROOT / path).is_file(), f"{file} names {path}"
 
 
 def test_the_picture_shows_todays_results():
