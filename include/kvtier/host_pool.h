@@ -27,6 +27,12 @@ enum class HostLayout {
   //
   // Transfers move whole pages, and not by CopyPath::kDirect. The device pool's pages must have no
   // gaps between their rows, and start on multiples of 16 bytes.
+  //
+  // Up to a quarter of a page is for values that do not pack. A backup clears what the slot's last
+  // bytes list as used there, so a page holds nothing of the one before. That fails if an earlier
+  // writer changed that part and not those bytes: it was killed or failed midway, it wrote a
+  // shorter page of another layout, or a list in device memory named the slot twice. Loads are
+  // still right, but stores may get the old bytes with each later page of that slot.
   kPacked,
 };
 
@@ -76,7 +82,8 @@ class HostPool : public Pool {
   // Maps and pins the pool of a HostCache, in kPageMajor or kPacked. The device pool's page lies
   // `offset` bytes into each of the cache's, so that shards can lie side by side. A TransferEngine
   // takes the cache's page ids for it, in host memory. The cache hands them out, so Allocate and
-  // KvCache refuse this pool.
+  // KvCache refuse this pool. A packed shard takes PackedPageBytes at a multiple of 8, and needs
+  // keys from PageHasher::WithPackedPages. Bytes outside all shards are stored as they were left.
   //
   // If the server dies, the transfers that are queued end with the right bytes, and its memory is
   // then given back. Later ones get Unavailable until the next server's has been pinned, and so do

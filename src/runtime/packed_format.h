@@ -6,7 +6,8 @@
 #include "runtime/host_device.h"
 
 // The bytes of a packed plane, and the arithmetic that both backends share. Stored pages outlive a
-// build, so a change needs a new tag in PageHasher::WithPackedPages. Numbers are little-endian.
+// build, so a change needs a new tag in PageHasher::WithPackedPages, and a new word for "packed" in
+// each engine adapter's identity. Numbers are little-endian.
 //
 // A plane's page is cut into *segments* of 8 *tiles* of 512 bf16 values. The last segment may have
 // fewer tiles, and a *rest* that fills no tile. Every transfer moves a segment's *head*:
