@@ -3,10 +3,12 @@
 import functools
 import itertools
 import random
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang_models import DEVICE_PAGES, MODELS
 from sglang_scheduler import cached_pages, clear, held_pages, prompt
 
@@ -66,6 +68,40 @@ def test_an_eviction_only_orders_the_streams_and_a_look_up_waits_for_its_own_pag
     engine.poll()
     assert engine.linker.pools["kv"].cache.stats().evictable_pages == 0
     assert engine.run(prompt(1, 33)) == 32
+
+
+def evict_with_a_slow_copy(engine):
+    """As on a GPU, where only a stream waits for it. Returns whether it has been published."""
+    copies, schedule = _core.Stream("cpu"), _core.Stream("cpu")
+    engine.linker._backups._ready_stream = lambda: copies._sleep(300) or copies
+    engine.linker.pools["kv"].wait = lambda transfer: transfer.wait(schedule)
+    engine.evict(32)
+    return lambda: engine.linker.pools["kv"].cache.stats().evictable_pages == 8
+
+
+def test_a_server_that_turns_to_decode_frees_slots_only_after_their_copy(machine, start):
+    """A prefill server writes into them, behind none of its streams."""
+    machine.serve(pages=128)
+    engine = start()
+    engine.run(prompt(1, 32))
+    engine.context.override("role_switch.flip", disaggregation_mode="decode")
+    assert evict_with_a_slow_copy(engine)()
+
+
+def test_the_device_memory_is_released_only_after_the_copies_that_read_it(machine, start):
+    """SGLang's own method unmaps it right after it has asked whether the engine is idle."""
+    machine.serve(pages=128)
+    engine = start()
+    engine.run(prompt(1, 32))
+    is_published = evict_with_a_slow_copy(engine)
+
+    def is_fully_idle(ignore_waiting):
+        raise InterruptedError(f"published: {is_published()}")
+
+    scheduler = SimpleNamespace(tree_cache=engine.tree, pause_state=SimpleNamespace(paused=False))
+    updater = SimpleNamespace(scheduler=scheduler, is_fully_idle=is_fully_idle)
+    with pytest.raises(InterruptedError, match="published: True"):
+        SchedulerWeightUpdaterManager.release_memory_occupation(updater, None)
 
 
 def test_a_loaded_page_makes_room_before_any_that_the_device_lacks(machine, start):

@@ -88,8 +88,6 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
             self._promises.drop_all_but_last if self.writes_back else self._promises.drop_all
         )
         self._backups = Backups(self._stream.ready, make_room)
-        # A prefill server writes into a decode server's slots, behind none of its streams.
-        self._has_remote_writers = get_disagg().disaggregation_mode == "decode"
         layers = 1 + max(each.layers[-1] for each in layouts)
         self._loads = Loads(layers, self._stream.ready, keeps_once=self.writes_back)
         self.layer_done_counter = self._loads
@@ -140,9 +138,15 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         pages = self._pages_of(transfers[0], transfers)
         written = self._backups.write([pages])
         self._full.note_on_device(pages.hashes, len(pages.hashes) - len(transfers[0].keys))
-        if self._has_remote_writers:
+        # A prefill server writes into a decode server's slots, behind none of its streams. The
+        # role can change while it runs.
+        if get_disagg().disaggregation_mode == "decode":
             self._backups.end_writes()
         return written
+
+    def on_releasing_memory(self) -> None:
+        """Blocks for the copies of evicted pages, which do not keep SGLang from being idle."""
+        self._backups.end_writes()
 
     def on_launched(self, prompts: Callable[[], int], keep_free: Callable[[int], None]) -> None:
         """Under write-back, evicts for the next prefill, so that the backups run beside this."""

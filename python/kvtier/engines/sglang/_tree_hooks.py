@@ -59,6 +59,10 @@ class Listener(ABC):
         """SGLang frees the node's slots as soon as this returns."""
 
     @abstractmethod
+    def on_releasing_memory(self) -> None:
+        """SGLang may unmap the device's pools, which it does before it resets the linker."""
+
+    @abstractmethod
     def on_launched(self, prompts: Callable[[], int], keep_free: Callable[[int], None]) -> None:
         """A batch's forward pass is queued, and its loads have ended.
 
@@ -224,4 +228,7 @@ def _check_weights(original: Callable[..., Any], updater: Any, recv_req: Any) ->
 
 def _release_memory(original: Callable[..., Any], updater: Any, recv_req: Any) -> Any:
     WEIGHTS.note_doubt()
+    tree = updater.scheduler and updater.scheduler.tree_cache
+    if listener := _listener(getattr(tree, "linker", None)):
+        listener.on_releasing_memory()
     return original(updater, recv_req)
