@@ -92,7 +92,8 @@ class LocalExecutor(Executor):
 class Engine:
     """`stages` lists each pipeline stage's layers. `options` go to kv_connector_extra_config.
 
-    It has KvtierConnector if `connector` is set, or a server or a store is.
+    It has KvtierConnector if `connector` is set, or a server or a store is. With `beside`, a
+    MultiConnector has both.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class Engine:
         model_config=None,
         parallel=None,
         connector=False,
+        beside=None,
         **options,
     ):
         stages = stages or [range(len(MODELS[model]))]
@@ -125,6 +127,9 @@ class Engine:
                 "kv_load_failure_policy": "recompute",
             }
             options = SPEC | options
+        if beside:
+            own = transfer | {"kv_role": "kv_both", "kv_connector_extra_config": options}
+            transfer, options = {"kv_connector": "MultiConnector"}, {"connectors": [own, beside]}
         self.config = VllmConfig(
             model_config=ModelConfig(
                 folder, skip_tokenizer_init=True, **{"max_model_len": 320} | (model_config or {})

@@ -1,16 +1,21 @@
 """With "backup_policy": "write_back", a block goes to the host when the GPU evicts it."""
 
+import contextlib
 import functools
 import random
+import subprocess
+import time
 
 import pytest
 from host_server import eventually
-from stand_in_engine import check_reply, prompt
+from stand_in_engine import Engine, check_reply, prompt
 from stand_in_worker import IS_0_35
 from test_hints import hint
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, LoRAConfig
+from vllm.lora.request import LoRARequest
 
 import kvtier
+from kvtier._command import EXECUTABLE
 
 # vLLM keeps one of the GPU's blocks for padding. A prompt of 150 tokens takes 10, and fills 9.
 GPU_BLOCKS = 21
@@ -84,13 +89,77 @@ def test_a_reset_abandons_the_stores_in_flight(link, start, serve):
     assert engine.run(prompt(1, 150)) == 0
 
 
-def test_blocks_that_the_gpu_has_forgotten_are_not_stored(start):
+def drop_hashes(engine):
+    """As vLLM does after a fault."""
+    engine.core.scheduler.kv_cache_manager.evict_blocks(set(range(1, GPU_BLOCKS)))
+
+
+@pytest.mark.parametrize("forget", [Engine.forget_gpu_cache, drop_hashes])
+def test_blocks_that_the_gpu_has_forgotten_are_not_stored(start, forget):
     engine = start(connector=True)
     for seed in range(8):
         engine.run(prompt(seed, 150))
-        engine.forget_gpu_cache()
+        forget(engine)
     assert engine.chunks("cached") == 0
     assert len(engine.core.scheduler.connector._write_back._chunks) <= 2 * GPU_BLOCKS
+
+
+@pytest.mark.parametrize(
+    ("forget", "transfer"),
+    [(Engine.forget_gpu_cache, {"max_offload_tokens": 0}), (drop_hashes, None)],
+)
+def test_a_changed_adapter_is_not_stored_under_the_keys_of_the_old(
+    start, serve, tmp_path, forget, transfer
+):
+    """vLLM's own hashes have only its name and path."""
+    (tmp_path / "adapter_model.safetensors").write_text("one")
+    time.sleep(0.02)
+    socket = serve().socket
+    engine, other = (start(server=socket, config={"lora_config": LoRAConfig()}) for _ in range(2))
+    old, new = (LoRARequest("sql", 1, str(tmp_path), load_inplace=each) for each in (False, True))
+    engine.run(prompt(1, 150), lora_request=old)
+    forget(engine)
+    engine.load_weights("two")
+    engine.run(prompt(1, 150), lora_request=new, transfer=transfer)
+    flood(engine)
+    assert other.run(prompt(1, 150), lora_request=old) == 0
+
+
+def test_of_two_blocks_with_one_hash_it_stores_the_one_that_vllm_would_use(start):
+    """The other is unwritten if its request was preempted, by priority, in the step that had it."""
+    engine = start(connector=True)
+    engine.run(prompt(1, 160))
+    again = engine.add(prompt(1, 160))
+    engine.step()
+    (blocks,) = engine.core.scheduler.kv_cache_manager.get_block_ids(again.request_id)
+    engine.drain()
+    for cache in engine.workers[0].caches.values():
+        cache[blocks[9]] = 0
+    engine.run(prompt(1, 165))
+    flood(engine)
+    assert engine.run(prompt(1, 165)) == 160
+
+
+def test_a_block_that_was_loaded_behind_a_gpu_hit_goes_back_with_its_ancestors(start, serve):
+    server = serve()
+    engine, other = (start(server=server.socket) for _ in range(2))
+    engine.run(prompt(1, 150))
+    flood(engine)
+    engine.run(prompt(1, 40))
+    assert engine.run(prompt(1, 150)) == 144
+    subprocess.run([EXECUTABLE, "clear", "--socket", server.socket], check=True)
+    engine.run(prompt(2, 170))
+    assert other.run(prompt(1, 150)) == 144
+
+
+@pytest.mark.parametrize("role", ["kv_producer", "kv_consumer"])
+def test_it_is_refused_beside_a_connector_whose_loads_do_not_wait(start, tmp_path, role):
+    """vLLM takes a consumer's loads for such, as NIXL's are, unless it says otherwise."""
+    options = {"shared_storage_path": str(tmp_path)}
+    beside = {"kv_connector": "ExampleConnector", "kv_connector_extra_config": options}
+    refusal = pytest.raises(kvtier.InvalidArgumentError, match="another connector loads into")
+    with refusal if role == "kv_consumer" else contextlib.nullcontext():
+        start(connector=True, beside=beside | {"kv_role": role})
 
 
 def test_a_retained_prompt_is_stored_at_once(start):

@@ -11,6 +11,7 @@ from kvtier.engines.vllm._interface import (
     build_offloading_config,
     checked,
     obstacle_to_write_back,
+    outermost_connector,
 )
 from kvtier.engines.vllm._request import groups_of
 from kvtier.engines.vllm._write_back import WriteBack
@@ -42,8 +43,18 @@ class KvtierConnector(OffloadingConnector):
             names = options.keys() - _options.CONNECTORS_OWN
             options = {name: options[name] for name in names} | _PRIVATE
         super().__init__(_with_options(vllm_config, options), role, kv_cache_config)
+        self._writes_back = _options.writes_back(options)
         scheduler = self.connector_scheduler
         self._write_back: WriteBack | None = scheduler and scheduler.manager.write_back
+
+    def register_kv_caches(self, kv_caches: Any) -> None:
+        """Only now can a worker see the connectors that a MultiConnector has put beside this."""
+        if self._writes_back and outermost_connector().has_unordered_loads:
+            raise kvtier.InvalidArgumentError(
+                'backup_policy cannot be "write_back": another connector loads into blocks without '
+                "waiting for the GPU's stream, and so could overwrite one before it is stored"
+            )
+        super().register_kv_caches(kv_caches)
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         """Write-back watches the pool for evictions."""

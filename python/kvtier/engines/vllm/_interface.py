@@ -112,6 +112,7 @@ ConnectorStats = _take(f"{_CONNECTORS}.offloading.metrics", "OffloadingConnector
 OffloadingConnector = _take(f"{_CONNECTORS}.offloading_connector", "OffloadingConnector")
 TransferJob = _take(f"{_CONNECTORS}.offloading.common", "TransferJob")
 build_offloading_config = _take(f"{_CONNECTORS}.offloading.config", "build_offloading_config")
+outermost_connector = _take("vllm.distributed.kv_transfer", "get_kv_transfer_group")
 _parse_cpu_actions = _take("vllm.v1.kv_offload.cpu.hints", "parse_cpu_actions")
 
 
@@ -138,6 +139,7 @@ def obstacle_to_write_back() -> str | None:
         return "before 0.36, vLLM may zero or copy into a block before the stores that read it"
     for module, name, members in (
         ("block_pool", "BlockPool", "get_cached_block get_new_blocks is_block_unmaterialized"),
+        ("block_pool", "BlockPool", "reset_prefix_cache"),
         ("kv_cache_utils", "FreeKVCacheBlockQueue", "iter_blocks_after"),
     ):
         for member in members.split():

@@ -127,17 +127,12 @@ class ChunkManager(base.OffloadingManager):
             if self.lookup(key, req_context) is not base.LookupResult.HIT:
                 raise RuntimeError(f"vLLM asked kvtier to load {key.hex()}, which was not a hit")
         request.keys.note_use(keys, req_context)
-        if self.write_back:
-            self.write_back.note_on_gpu(keys, request.keys, req_context)
         self._committed.discard(req_context.req_id)
         self._being_loaded[req_context.req_id] = request.keys.page_keys(keys)
         return HostChunks(request.search.take_holds(keys), self._cache.attachment)
 
     def complete_load(self, keys: Collection[bytes], req_context: Any) -> None:
-        page_keys = self._being_loaded.pop(req_context.req_id)
-        if self.write_back:
-            self.write_back.note_loaded(page_keys)
-        self._cache.release(page_keys)
+        self._cache.release(self._being_loaded.pop(req_context.req_id))
 
     def prepare_store(
         self, keys: Collection[bytes], req_context: Any, *, trigger: Any, drain: bool = False
@@ -151,8 +146,7 @@ class ChunkManager(base.OffloadingManager):
         placement = Placement(self._cache, request.keys)
         # A lease can keep only what the host has.
         if self.write_back and not self._retention.is_wished_for(req_context.req_id):
-            request.keys.note_use(keys, req_context)
-            self.write_back.note_on_gpu(keys, request.keys, req_context)
+            self.write_back.note_offer(keys, request.keys, req_context)
         elif self._flushed_stores:
             # They may be these very chunks, which will be abandoned.
             placement.retry += keys

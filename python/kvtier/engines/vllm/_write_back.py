@@ -4,7 +4,7 @@ vLLM's offloading has no trigger for that. So this watches the GPU's block pool,
 its own to a step, which the workers order before the step's writes as they do a preemption's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class WriteBack:
         self._step_blocks = step_blocks
         self._pool: Any = None
         self._has_allocated = False
-        # What vLLM has offered or loaded, until the GPU evicts it or is about to.
+        # What vLLM has offered, until the GPU evicts it or is about to.
         self._chunks: dict[bytes, _Chunk] = {}
         # What this step has evicted, and from which block, last chunks first.
         self._victims: dict[bytes, tuple[_Chunk, int]] = {}
@@ -59,30 +59,38 @@ class WriteBack:
 
     def watch(self, pool: Any) -> None:
         """Every block that is to be overwritten comes from `get_new_blocks`."""
-        self._pool, allocate = pool, pool.get_new_blocks
+        self._pool, allocate, reset = pool, pool.get_new_blocks, pool.reset_prefix_cache
 
         def get_new_blocks(num_blocks: int) -> Any:
             # The pool forgets a block's hash as it hands the block out.
             first = islice(pool.free_block_queue.iter_blocks_after(None), num_blocks)
-            keys = {b.block_id: b.block_hash for b in first if not pool.is_block_unmaterialized(b)}
+            keys = {b.block_id: b.block_hash for b in first if self._is_source(b)}
             blocks = allocate(num_blocks)
             self._has_allocated |= num_blocks > 0
             for block in blocks:
                 self._on_reuse(block.block_id, keys.get(block.block_id))
             return blocks
 
-        pool.get_new_blocks = get_new_blocks
+        def reset_prefix_cache() -> Any:
+            # No connector hears of it, and the same hashes may come back with another adapter's KV.
+            if has_reset := reset():
+                self._chunks.clear()
+            return has_reset
 
-    def note_on_gpu(self, keys: Iterable[bytes], request: RequestKeys, context: Any) -> None:
-        """The keys are in token order, and the request has noted their use."""
-        for key in keys:
+        pool.get_new_blocks, pool.reset_prefix_cache = get_new_blocks, reset_prefix_cache
+
+    def note_offer(self, keys: Collection[bytes], request: RequestKeys, context: Any) -> None:
+        """vLLM offers each of a request's chunks in turn, those that were hits too."""
+        request.note_use(keys, context)
+        arrived = []
+        for key, page_key in zip(keys, request.page_keys(keys), strict=True):
             known = self._chunks.get(key)
-            if known is None or known.parent is None:
-                parent = self._chunks.get(request.key_before(key, context) or b"")
-                self._chunks[key] = _Chunk(key, request.page_keys([key])[0], parent)
-
-    def note_loaded(self, page_keys: list[bytes]) -> None:
-        self._cache.note_on_device(page_keys, len(page_keys))
+            parent = self._chunks.get(request.key_before(key, context) or b"")
+            if known is None or known.page_key != page_key or known.parent is not parent:
+                self._chunks[key] = _Chunk(key, page_key, parent)
+                arrived.append(page_key)
+        if arrived:
+            self._cache.note_on_device(arrived, len(arrived))
 
     def is_evicting(self, key: bytes, page_key: bytes) -> bool:
         """Whether the chunk is on its way to the host."""
@@ -101,7 +109,7 @@ class WriteBack:
                 self._store(path, step)
         step.jobs_to_flush = (step.jobs_to_flush or set()) | self._due
         self._victims, self._due = {}, set()
-        # A reset of the GPU's cache alone drops hashes, and tells no connector.
+        # vLLM also drops the hashes of blocks that a fault has touched, and tells no connector.
         if len(self._chunks) > 2 * self._pool.num_gpu_blocks:
             self._chunks = {key: own for key, own in self._chunks.items() if self._block_of(key)}
 
@@ -176,6 +184,11 @@ class WriteBack:
             dst_spec=HostChunks(pages, self._cache.attachment),
         )
         return number
+
+    def _is_source(self, block: Any) -> bool:
+        """Of the blocks with one hash vLLM reads the first. A preemption can leave others empty."""
+        key = block.block_hash
+        return key in self._chunks and self._block_of(key) == block.block_id
 
     def _block_of(self, key: bytes) -> int | None:
         """The block that has the chunk's KV on the GPU. It is never 0, vLLM's null block."""
