@@ -56,6 +56,16 @@ def test_a_loop_that_fits_only_both_tiers_together(start, policy):
     assert (hits[5:] == [144] * 10) == (policy == "write_back")
 
 
+def test_a_loaded_block_makes_room_before_any_that_the_gpu_lacks(start):
+    engine = start(connector=True, gpu_blocks=30, cpu_blocks_to_use=18, eviction_policy="lru")
+    for seed in (1, 2):
+        engine.run(prompt(seed, 150))
+    flood(engine)
+    engine.forget_gpu_cache()
+    hits = [engine.run(prompt(seed, 150)) for seed in (3, 2, 4, 1)]
+    assert hits == [0, 144, 0, 144]
+
+
 @pytest.mark.parametrize("fault", ["at once", "midway"])
 def test_a_store_that_fails_on_one_rank_is_no_hit(link, start, fault):
     engine = start(connector=True, ranks=2)
