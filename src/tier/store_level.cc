@@ -1,6 +1,7 @@
 #include "tier/store_level.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
@@ -107,10 +108,15 @@ StoreLevel::Results StoreLevel::Get(Keys keys, absl::Span<const PageId> pages) {
   for (size_t i = 0; i < keys.size(); ++i) reads[i] = {names.all()[i], BytesOf(pages[i])};
   const absl::Time start = absl::Now();
   Results results = store_.Get(reads, Deadline());
+  const absl::Duration latency = absl::Now() - start;
   NoteHealth(Call::kRead, results);
+  // A packed backup clears only what the slot's marks list, and a torn read leaves them wrong.
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (!results[i].ok()) std::memset(reads[i].page.data(), 0, reads[i].page.size());
+  }
 
   const MutexLock lock(mutex_);
-  CountLatency(absl::Now() - start, get_latency_);
+  CountLatency(latency, get_latency_);
   for (size_t i = 0; i < keys.size(); ++i) {
     if (!absl::IsNotFound(results[i])) continue;
     if (unreadable_.size() >= kMaxUnreadableKeys) unreadable_.clear();

@@ -1,6 +1,7 @@
 // The packed host layout, against a value-by-value encoder written from its description.
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <random>
 
@@ -463,6 +464,52 @@ TEST_P(Packed, APackedAndAPlainCacheKeepTheirOwnPagesInOneStore) {
   const PageStore::Read read = {name, {reinterpret_cast<std::byte*>(stored.data()), stored.size()}};
   ASSERT_OK(store->Get({read}, absl::InfiniteFuture()).front());
   EXPECT_TRUE(SameBytes(stored, ReferencePage(Assorted(), packed)));
+}
+
+// Lists every key. Its reads break off before a page's last bytes, where the marks are.
+class TornStore : public PageStore {
+ public:
+  std::atomic<int> reads = 0;
+  Bytes stored;
+
+ private:
+  using Keys = absl::Span<const std::string_view>;
+  using Results = absl::Span<absl::Status>;
+
+  void DoContains(Keys, absl::Time, Results results) override {
+    std::ranges::fill(results, absl::OkStatus());
+  }
+  void DoGet(absl::Span<const Read> all, absl::Time, Results results) override {
+    for (const Read& read : all) std::memset(read.page.data(), 0xAB, read.page.size() - 64);
+    reads += all.size();
+    std::ranges::fill(results, absl::NotFoundError("torn"));
+  }
+  void DoPut(absl::Span<const Write> all, absl::Time, Results results) override {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(all.front().page.data());
+    stored.assign(bytes, bytes + all.front().page.size());
+    std::ranges::fill(results, absl::OkStatus());
+  }
+  void DoErase(Keys, absl::Time, Results) override {}
+};
+
+TEST_P(Packed, AStoredPageHoldsNothingOfAFetchThatFailedInItsSlot) {
+  const DevicePool pool = Pool(Assorted(), 2);
+  const HostPool host = Must(HostPool::Create(pool, {.pages = 1, .layout = kPacked}));
+  std::ranges::copy(ReferencePage(Assorted(), Fill(pool, 0, 1, /*calm=*/true)), SlotAt(host, 0));
+  const auto store = std::make_shared<TornStore>();
+  const KvCache cache = Must(KvCache::Create(
+      pool, host,
+      {.identity = {"model"}, .transfer = {.staging_bytes = kMiB}, .storage = {store}}));
+  const std::vector<Token> tokens = {1, 2, 3, 4, 5};
+  const auto sequence =
+      Must(cache.Begin(Must(Must(cache.StartPrefetch(tokens)).Take(absl::InfiniteDuration()))));
+  ASSERT_EQ(store->reads, 1);
+  Step step = Must(cache.Prepare({{sequence, 5}}, stream()));
+  Must(step.WaitLayer(2, stream()));
+  const Bytes page = Fill(pool, sequence.pages().front(), 2, /*calm=*/true);
+  Must(step.Commit(stream()));
+  Must(cache.Drain());
+  EXPECT_TRUE(SameBytes(store->stored, ReferencePage(Assorted(), page)));
 }
 
 }  // namespace
