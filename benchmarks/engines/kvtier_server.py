@@ -30,7 +30,7 @@ class KvtierServer:
             "weights_never_change": True,
             "packed_pages": packed,
         }
-        command = [*_COMMAND, "serve", "--socket", self.socket, "--size", str(size)]
+        command = [*_COMMAND, "serve", "--socket", self.socket, "--size", f"{size}B"]
         command += [word for store in stores for word in ("--store", store)]
         env = {name: value for name, value in os.environ.items() if name != "KVTIER_STORES"}
         self._process = Process(command, run.out / f"{name}.server.log", env)

@@ -65,7 +65,7 @@ class Chaos:
         self.server = None
 
     def start_server(self):
-        flags = ["--socket", self.socket, "--size", str(POOL_PAGES * PAGE), "--store", self.store]
+        flags = ["--socket", self.socket, "--size", f"{POOL_PAGES * PAGE}B", "--store", self.store]
         self.server = subprocess.Popen(
             [EXECUTABLE, "serve", "--json", *flags], stdout=subprocess.PIPE
         )

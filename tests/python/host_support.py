@@ -151,7 +151,7 @@ class Machine(contextlib.ExitStack):
         return f"file://{self.folder / name}?size={size}"
 
     def serve(self, *flags, pages=64, size=None, ready=True, prefix=(), variables=None):
-        flags = ["--socket", self.socket, "--size", size or pages * PAGE, *flags]
+        flags = ["--socket", self.socket, "--size", size or f"{pages * PAGE}B", *flags]
         server = self.enter_context(Server(self.folder, flags, prefix, variables or {}))
         if ready:
             server.await_ready()

@@ -36,6 +36,7 @@ def test_each_subcommand_tells_the_version():
         ("--size", None, "--size"),
         ("--size", "0", "size"),
         ("--size", "-1GiB", "--size"),
+        ("--size", "64", "--size.*64.* would be bytes"),
         ("--size", "much", "--size"),
         ("--store", "tape://drive", "URL"),
         ("--metrics", "9400", "HOST:PORT"),
@@ -59,6 +60,17 @@ def test_bad_input_is_named_on_one_line_and_leaves_nothing(machine, flag, value,
     assert (result.returncode, result.stdout) == (2, "")
     assert re.fullmatch(f"kvtier: .*{naming}.*\n", result.stderr)
     assert list(machine.folder.iterdir()) == []
+
+
+def test_an_engine_that_finds_no_server_is_told_how_to_start_one(machine):
+    with pytest.raises(kvtier.UnavailableError, match="start one with kvtier serve --socket"):
+        machine.client()
+
+
+def test_a_misspelt_flag_is_named_where_the_right_one_is_required():
+    result = command("status", "--sokcet", "x")
+    assert result.returncode == 2
+    assert re.search("--sokcet.*--socket is required", result.stderr)
 
 
 def test_a_file_in_the_sockets_place_is_kept_and_a_missing_folder_is_named(machine):
@@ -263,11 +275,11 @@ def test_status_as_json(machine, used):
 
 def test_status_as_text(machine, used):
     assert output("status", "--socket", machine.socket).splitlines() == [
-        "Memory      64 KiB, of which 0 B is in no pool",
+        "Memory      64 KiB, of which 0 B is spare",
         "Pool        16 pages of 4,096 bytes (64 KiB), for 1 engine",
         "  Use       4 cached, 4 held (2 by leases), 8 free",
         "  Hits      62.5% in memory and 25.0% in stores, of 32 pages asked for",
-        "  Traffic   8 pages evicted, 24 stored, 8 fetched",
+        "  Traffic   8 pages evicted, 24 written to stores, 8 read from stores",
         "  Estimate  20.0% hits with half the memory, 40.0% as it is, 40.0% with twice",
         f"Engine      replica-0: process {os.getpid()}; holds 4 pages",
         f"Store       file://{machine.folder}/disk: ok; 0 pages queued, 0 not stored, 0 errors",

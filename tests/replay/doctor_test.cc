@@ -91,6 +91,7 @@ TEST_F(Doctor, SeesWhatItsParentHasLimited) {
   const FlatJson limited = Findings();
   setrlimit(RLIMIT_MEMLOCK, &locked);
   EXPECT_EQ(limited["locked_memory/limit_bytes"], 0);
+  EXPECT_EQ(limited.Text("locked_memory/level"), "ok");
   EXPECT_EQ(limited["file_size/limit_bytes"], 1 << 20);
   EXPECT_THAT(limited.Text("file_size/advice"), HasSubstr("ulimit -f"));
 }

@@ -44,8 +44,8 @@ TEST_F(Pools, APoolOutlivesItsEnginesUntilItHasBeenIdleAndItsRoomIsNeeded) {
   Start(100);
   Write(Connect(), Topic(1, 10));
   ASSERT_TRUE(Eventually(unused));
-  EXPECT_TRUE(
-      Fails(HostCache::Connect(socket_, {512}), Code::kResourceExhausted, {"idle for 30m"}));
+  EXPECT_TRUE(Fails(HostCache::Connect(socket_, {512}), Code::kResourceExhausted,
+                    {"Restart kvtier serve", "idle for 30m"}));
   EXPECT_EQ(Read(Connect(), Topic(1, 10)), 10);
 
   Start(100, {.engine_share = 0.5, .idle_time = absl::ZeroDuration()});

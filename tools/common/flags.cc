@@ -64,6 +64,11 @@ absl::StatusOr<bool> Flags::Parse() {
     RETURN_IF_ERROR(Print(Has("--json") ? "{\"version\": \"" KVTIER_VERSION "\"}\n"
                                         : "kvtier " KVTIER_VERSION "\n"));
     return false;
+  } catch (const CLI::RequiredError& error) {
+    // The flag that is missing may be there, misspelt.
+    const std::vector<std::string> unknown = app_->remaining();
+    if (unknown.empty()) return BadInput(error.what(), " (see --help)");
+    return BadInput(CLI::ExtrasError(unknown).what(), "; ", error.what(), " (see --help)");
   } catch (const CLI::ParseError& error) {
     return BadInput(error.what(), " (see --help)");
   }

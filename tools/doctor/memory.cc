@@ -193,14 +193,10 @@ Finding CheckLimit(const char* check, int resource, Finding::Level level, const 
 }  // namespace
 
 Findings CheckMemory(const SystemFiles& files) {
-  return {CheckNuma(files),
-          CheckPrivateHugePages(files),
-          CheckSharedHugePages(files),
-          CheckMachineMemory(files),
-          CheckCgroup(files),
-          CheckLimit("locked_memory", RLIMIT_MEMLOCK, Finding::kNote,
-                     "CUDA pins memory regardless, but a store that reads by RDMA needs the whole "
-                     "host pool: ulimit -l unlimited, or systemd's LimitMEMLOCK=infinity."),
+  return {CheckNuma(files), CheckPrivateHugePages(files), CheckSharedHugePages(files),
+          CheckMachineMemory(files), CheckCgroup(files),
+          // CUDA pins memory regardless of this one.
+          CheckLimit("locked_memory", RLIMIT_MEMLOCK, Finding::kOk, ""),
           CheckLimit("address_space", RLIMIT_AS, Finding::kWarning,
                      "CUDA and the pools map far more than they use: ulimit -v unlimited."),
           CheckLimit("file_size", RLIMIT_FSIZE, Finding::kWarning,

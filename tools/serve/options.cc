@@ -7,10 +7,20 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/errors.h"
+#include "kvtier/types.h"
 #include "kvtier/units.h"
 
 namespace kvtier::tools::serve {
 namespace {
+
+// A small number without a unit was surely meant to have one.
+absl::StatusOr<int64_t> ParseSize(const std::string& text) {
+  ASSIGN_OR_RETURN(const int64_t bytes, ParsePoolBytes(text));
+  if (bytes < kMiB && absl::ascii_isdigit(absl::StripAsciiWhitespace(text).back())) {
+    return BadInput(Excerpt(text), " would be bytes; give it a unit, such as GiB or B");
+  }
+  return bytes;
+}
 
 absl::StatusOr<double> ParseShare(const std::string& text) {
   absl::string_view number = text;
@@ -52,7 +62,7 @@ absl::StatusOr<std::optional<Options>> ParseOptions(Flags& flags) {
       .AddText("--socket", "PATH", server.socket,
                "Where engines connect; one that a killed server left is replaced")
       .Required();
-  flags.Add("--size", "SIZE", server.bytes, ParsePoolBytes, "The memory for pages, such as 256GiB")
+  flags.Add("--size", "SIZE", server.bytes, ParseSize, "The memory for pages, such as 256GiB")
       .Required()
       .OfSeveralWords();
   flags.AddList("--store", "URL", server.stores,

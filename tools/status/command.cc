@@ -67,7 +67,7 @@ std::string AsText(const ServerStatus& status) {
     absl::StrAppendFormat(&text, "%-12s%s\n", label, absl::StrCat(parts...));
   };
   row("Memory", FormatBytes(status.bytes), ", of which ", FormatBytes(status.spare_bytes),
-      " is in no pool");
+      " is spare");
   if (status.pools.empty()) row("Pools", "none: the first engine makes one");
   for (const ServedPoolStatus& pool : status.pools) {
     row("Pool", FormatCount(pool.pages), " pages of ", FormatCount(pool.page_bytes), " bytes (",
@@ -81,12 +81,13 @@ std::string AsText(const ServerStatus& status) {
         Percent(pool.store_hits / requested), " in stores, of ", FormatCount(pool.requested_pages),
         " pages asked for");
     row("  Traffic", FormatCount(pool.evictions), " pages evicted, ",
-        FormatCount(pool.stored_pages), " stored, ", FormatCount(pool.fetched_pages), " fetched");
+        FormatCount(pool.stored_pages), " written to stores, ", FormatCount(pool.fetched_pages),
+        " read from stores");
     if (const std::optional<HitRatioEstimate>& ratio = pool.hit_ratio) {
       row("  Estimate", Percent(ratio->with_half), " hits with half the memory, ",
           Percent(ratio->as_it_is), " as it is, ", Percent(ratio->with_twice), " with twice");
     } else {
-      row("  Estimate", "none until an engine has touched a request");
+      row("  Estimate", "none until an engine has served a request");
     }
   }
   for (const EngineStatus& engine : status.engines) {

@@ -69,8 +69,9 @@ def read_server(options: Mapping[str, Any], sizes: Iterable[str]) -> str | None:
         raise kvtier.InvalidArgumentError("server is a URL; it must be the path of a socket")
     for name in (*sizes, "store", "eviction_policy"):
         if server and name in options:
+            flag = {"store": "--store", "eviction_policy": "--eviction"}.get(name, "--size")
             raise kvtier.InvalidArgumentError(
-                f"both server and {name} are set; kvtier serve has a flag for it"
+                f"both server and {name} are set; drop {name}, and give kvtier serve {flag}"
             )
     return server
 

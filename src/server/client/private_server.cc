@@ -39,7 +39,7 @@ absl::StatusOr<pid_t> Spawn(const PrivateServer& server, const std::string& sock
                                     "--socket",
                                     socket,
                                     "--size",
-                                    absl::StrCat(server.bytes),
+                                    absl::StrCat(server.bytes, "B"),
                                     "--eviction",
                                     server.eviction == EvictionPolicy::kLru ? "lru" : "learned"};
   std::vector<std::string> variables = {kStoresVariable + absl::StrJoin(server.stores, "\n")};

@@ -171,9 +171,11 @@ absl::Status PoolSet::NoRoom(absl::Span<const wire::PoolRequest> missing, int64_
                     placed.extent.bytes, " and has ", placed.engines, " engine(s)");
   }
   if (!pools_.empty()) {
-    absl::StrAppend(&message, ". A pool gives way once it has been idle for ",
+    absl::StrAppend(&message,
+                    ". Another model, dtype, block size or packed_pages changes the page size. "
+                    "Restart kvtier serve, or wait until a pool has been idle for ",
                     absl::FormatDuration(options_.idle_time),
-                    ", and --engine-share leaves room for several");
+                    "; --engine-share leaves room for several");
   }
   return absl::ResourceExhaustedError(message);
 }

@@ -74,7 +74,10 @@ absl::StatusOr<MessageSocket> MessageSocket::Dial(const std::string& path, int64
   if (error == EAGAIN) {
     return absl::DeadlineExceededError(absl::StrCat("the server on ", path, " does not answer"));
   }
-  return SystemError(error, absl::StrCat("reach a kvtier server on ", path));
+  absl::Status failure = SystemError(error, absl::StrCat("reach a kvtier server on ", path));
+  if (error != ENOENT && error != ECONNREFUSED) return failure;
+  return absl::UnavailableError(
+      absl::StrCat(failure.message(), "; start one with kvtier serve --socket PATH --size SIZE"));
 }
 
 absl::Status MessageSocket::Await(short events, absl::Time deadline) const {

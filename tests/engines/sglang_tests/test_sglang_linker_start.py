@@ -26,6 +26,7 @@ SIZE = {"cpu_blocks_to_use": 8}
         ({**SIZE, "model_version": "1"}, "model_version is set, but neither server nor store"),
         ({"server": "/a", **SIZE}, "both server and cpu_blocks_to_use"),
         ({"server": "/a", "store": "file:///a"}, "both server and store"),
+        ({**SIZE, "backup_policy": "write_back"}, "give the flag --hicache-write-policy"),
         ({"server": ""}, "server is ''"),
         ({"server": "kvtier:///a"}, "server is a URL; it must be the path of a socket"),
         ({**SIZE, "prefetch_policy": "timeout"}, 'prefetch_policy is in .* beside "linker"'),
@@ -50,6 +51,12 @@ def test_bad_options(start, options, error):
 def test_a_server_that_is_not_there(machine, start):
     with pytest.raises(kvtier.UnavailableError, match=machine.socket):
         start()
+
+
+@pytest.mark.parametrize(("page_size", "warns"), [(1, True), (16, False)])
+def test_small_pages_are_reported(start, caplog, page_size, warns):
+    start(lambda: mha(page_size), options=SIZE)
+    assert ("kvtier is slow with --page-size" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,9 @@ def eventually(condition, seconds=30):
 class HostServer(subprocess.Popen):
     def __init__(self, socket, size, flags):
         self.socket = socket
+        size = f"{size}B" if isinstance(size, int) else size
         super().__init__(
-            [EXECUTABLE, "serve", "--socket", socket, "--size", str(size), *flags],
+            [EXECUTABLE, "serve", "--socket", socket, "--size", size, *flags],
             env=os.environ | {"KVTIER_STORES": ""},
         )
         eventually(lambda: self.poll() is not None or self._ask().returncode == 0)

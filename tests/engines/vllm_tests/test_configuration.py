@@ -2,6 +2,8 @@
 
 import abc
 import importlib
+import io
+import logging
 import sys
 
 import pytest
@@ -88,7 +90,7 @@ def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_e
     ("options", "message"),
     [
         ({"secondary_tiers": [{"type": "fs"}]}, 'secondary_tiers is set.*give .* a "store"'),
-        ({"sever": "/run/kvtier.sock"}, "sever is set; KvtierConnector has no such option"),
+        ({"sever": "/run/kvtier.sock"}, "sever is set; .* no such option; did you mean server"),
         ({"offload_prompt_onyl": False}, "offload_prompt_onyl is set"),
         ({"offload_prompt_only": "no"}, "offload_prompt_only is 'no'; it must be true or false"),
         ({"store_trigger": "on_preemption"}, "store_trigger is set"),
@@ -100,7 +102,7 @@ def test_the_connector_fails_a_request_whose_load_fails_if_told_to(link, start_e
         ({"server": 7}, "server is 7; it must be text"),
         ({"server": "kvtier:///s"}, "server is a URL; it must be the path of a socket"),
         ({"server": "s", "cpu_bytes_to_use": 1 << 30}, "both server and cpu_bytes_to_use"),
-        ({"server": "s", "store": "file:///x"}, "both server and store"),
+        ({"server": "s", "store": "file:///x"}, "both server and store .* serve --store"),
         ({"server": "s", "weights_never_change": "yes"}, "it must be true or false"),
         ({"server": "s", "stages": [[0], [1, 2]]}, "no server or store: the blocks of pipeline"),
         ({"server": "s", "blocks_per_chunk": 2}, "no server or store: block_size or"),
@@ -162,6 +164,19 @@ def import_anew(monkeypatch):
     yield lambda: importlib.import_module("kvtier.engines.vllm").KvtierSpec
     for name in [name for name in sys.modules if name.startswith("kvtier.engines.")]:
         del sys.modules[name]
+
+
+def test_kvtiers_lines_go_once_through_vllms_handler_and_bear_its_name(monkeypatch):
+    ours, vllms, log = logging.getLogger("kvtier"), logging.getLogger("vllm"), io.StringIO()
+    monkeypatch.setattr(vllms, "handlers", [logging.StreamHandler(log)])
+    monkeypatch.setattr(vllms, "level", logging.INFO)
+    for name, value in {"handlers": [], "level": logging.NOTSET, "propagate": False}.items():
+        monkeypatch.setattr(ours, name, value)
+    for name in ("KvtierConnector", "KvtierSpec"):
+        getattr(importlib.import_module("kvtier.engines.vllm"), name)
+    ours.info("attached to %s", "/s")
+    ours.info("kvtier keeps")
+    assert log.getvalue() == "kvtier: attached to /s\nkvtier keeps\n"
 
 
 def test_the_installed_vllm_is_a_tested_one(import_anew, caplog):

@@ -1,7 +1,9 @@
 """Engines share pages only if nothing that decides their bytes differs."""
 
 import json
+import logging
 import os
+import re
 import shutil
 import time
 from hashlib import md5
@@ -223,6 +225,19 @@ def test_sharing_is_refused_where_weights_can_change_unseen(on_server, monkeypat
     with pytest.raises(kvtier.FailedPreconditionError, match=f"with {way}.*weights_never_change"):
         on_server(**options)
     on_server(weights_never_change=True, **options).run(prompt(1, 50))
+
+
+def test_the_logs_of_two_engines_show_where_they_differ(on_server, caplog):
+    caplog.set_level(logging.INFO, "kvtier")
+
+    def logged(**options):
+        caplog.clear()
+        on_server(**options)
+        assert re.search("kvtier keeps plain pages .* with write-through", caplog.text)
+        (line,) = (line for line in caplog.messages if line.startswith("kvtier's namespace"))
+        return set(re.findall(r"(\S+)=(\S+)", line))
+
+    assert [name for name, _ in logged() - logged(model_version="tuned")] == ["model"]
 
 
 def test_block_hashes_that_differ_between_processes_are_reported(on_server, monkeypatch, caplog):

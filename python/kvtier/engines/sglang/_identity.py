@@ -15,7 +15,7 @@ from sglang.srt import runtime_context
 from sglang.srt.environ import envs
 
 import kvtier
-from kvtier.engines import _fingerprint
+from kvtier.engines import _fingerprint, _log
 from kvtier.engines._options import read_flag, read_sharing, read_text
 
 _LOGGER = logging.getLogger("kvtier")
@@ -106,16 +106,10 @@ class Identity:
 
 
 def _log_parts(parts: Mapping[str, Any]) -> None:
-    """For comparing two engines. It logs only digests, since a value may hold a password."""
-
-    def short(value: object) -> str:
-        return _fingerprint.digest_of(value).hex()[:8]
-
-    listed = " ".join(f"{name}={short(part)}" for name, part in parts.items())
-    _LOGGER.info("kvtier's namespace has the parts %s", listed)
+    _log.log_namespace(parts)
     for part in ("arguments", "variables"):
         for name, value in sorted(parts[part].items()):
-            _LOGGER.debug("kvtier's namespace has %s.%s=%s", part, name, short(value))
+            _LOGGER.debug("kvtier's namespace has %s.%s=%s", part, name, _log.short_digest(value))
 
 
 def _describe(version: str | None) -> dict[str, Any]:

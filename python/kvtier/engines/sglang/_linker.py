@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel
 
 import kvtier
+from kvtier.engines import _log
 from kvtier.engines._options import MOST_KEYS_IN_A_CALL, read_sharing
 from kvtier.engines.sglang import _interface, _options, _pools, _tree_hooks
 from kvtier.engines.sglang._backups import Backups, Pages, Written
@@ -27,6 +28,7 @@ _LOGGER = logging.getLogger("kvtier")
 # pages. On the agents' trace an eighth costs .012 of hits, and hides three quarters of the backups.
 _REMEMBERED_PREFILLS = 16
 _PAGES_PER_FREE_PAGE = 8
+_FAST_PAGE_SIZE = 16
 
 
 class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
@@ -45,6 +47,7 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
     ) -> None:
         # First, so that a rank that refuses to start leaves none waiting for it.
         self._ranks = Ranks(params)
+        _log.sign_lines()
         self._weights = _tree_hooks.WEIGHTS
         options = extra_config or {}
         _options.check_names(options)
@@ -59,6 +62,12 @@ class KvtierLinker(UnifiedCacheLinker, _tree_hooks.Listener):
         except (AttributeError, ImportError, TypeError) as cause:
             raise kvtier.FailedPreconditionError(_interface.unrecognised(cause)) from cause
         _interface.warn_if_untested()
+        if params.page_size < _FAST_PAGE_SIZE:
+            _LOGGER.warning(
+                "kvtier is slow with --page-size %d; give %d or more",
+                params.page_size,
+                _FAST_PAGE_SIZE,
+            )
         # SGLang compiles it at its first use, which would stall or fail the first request.
         ensure_native_hash()
 

@@ -17,6 +17,10 @@ def check_names(options: Mapping[str, Any]) -> None:
             raise kvtier.InvalidArgumentError(
                 f'{name} is in linker_extra_config; it is SGLang\'s, and goes beside "linker"'
             )
+        if name == "backup_policy":
+            raise kvtier.InvalidArgumentError(
+                f"{name} is set; in SGLang, give the flag --hicache-write-policy instead"
+            )
         if name not in _KNOWN:
             raise kvtier.InvalidArgumentError(
                 f"{name} is set; KvtierLinker has only the options {', '.join(_KNOWN)}"

@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import logging
 from typing import TYPE_CHECKING
+
+from kvtier.engines import _log
 
 if TYPE_CHECKING:
     from kvtier.engines.vllm._connector import KvtierConnector
@@ -16,6 +19,9 @@ def __getattr__(name: str) -> object:
     """Imports vLLM only when a class is asked for, so that the copier loads without it."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Before the import, which may warn.
+    _log.sign_lines()
+    _log.log_through(logging.getLogger("vllm"))
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 

@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 import kvtier
-from kvtier.engines import _fingerprint
+from kvtier.engines import _fingerprint, _log
 from kvtier.engines._options import read_flag, read_text
 
 _LOGGER = logging.getLogger("kvtier")
@@ -98,7 +98,10 @@ class SharedIdentity(Identity):
         _warn_of_random_hashes(config)
         version = read_text(options, "model_version")
         parts = self._describe(config, kv_cache_config, version)
-        self._namespace = _fingerprint.digest_of(parts | {"pages": "packed"} if packs else parts)
+        if packs:
+            parts["pages"] = "packed"
+        self._namespace = _fingerprint.digest_of(parts)
+        _log.log_namespace(parts)
 
     def namespace_of(self, adapter: Any) -> bytes:
         if adapter is None:

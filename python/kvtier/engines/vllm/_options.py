@@ -1,5 +1,6 @@
 """What kv_connector_extra_config says."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,7 +51,10 @@ def advice_for(name: str) -> str:
     """What to add to the message about an unknown option."""
     if name == "secondary_tiers":
         return '; give KvtierConnector a "store" for disk or Valkey'
-    return "; KvtierConnector has that option" if name in CONNECTORS_OWN else ""
+    if name in CONNECTORS_OWN:
+        return "; KvtierConnector has that option"
+    near = difflib.get_close_matches(name, (*_KNOWN, *CONNECTORS_OWN), n=1, cutoff=0.8)
+    return f"; did you mean {near[0]}?" if near and near[0] != name else ""
 
 
 def writes_back(options: Mapping[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """The manager and the workers of an engine whose host pages are in a server."""
 
+import logging
 from typing import Any, NamedTuple
 
 import kvtier
@@ -67,6 +68,14 @@ class SharedSpec(base.OffloadingSpec):
                 )
             step = config.scheduler_config.max_num_batched_tokens // _options.page_size(self.config)
             write_back = WriteBack(cache, workers=self.config.parallel.world_size, step_blocks=step)
+        logging.getLogger("kvtier").info(
+            "kvtier keeps %s pages of %d bytes on %s, with %s, in the namespace %s",
+            "packed" if packs else "plain",
+            cache.page_bytes,
+            cache.socket,
+            "write-back" if write_back else "write-through",
+            identity.namespace.hex()[:16],
+        )
         return ChunkManager(cache, self.config, identity, adapters, write_back)
 
     def get_worker(self, kv_caches: Any) -> Any:

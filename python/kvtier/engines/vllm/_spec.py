@@ -52,6 +52,11 @@ class KvtierSpec(base.OffloadingSpec):
             eviction=self._eviction,
             events=self.config.enable_kv_cache_events,
         )
+        logging.getLogger("kvtier").info(
+            "kvtier keeps %d %s pages in each worker's private pool",
+            self._chunks * self.blocks_per_chunk,
+            "packed" if _options.packs(self.config) else "plain",
+        )
         return ChunkManager(cache, self.config, Identity(), adapters={})
 
     def get_worker(self, kv_caches: Any) -> Any:
