@@ -23,6 +23,12 @@ _PROGRAMS = {
 }
 _ROW = '{"input_length": 1100, "output_length": 2, "hash_ids": [0, %d, 9]}\n'
 
+# As vLLM's adapter names its engines.
+ENGINE_NAMES = (
+    "vllm ff9ac282-f0da-48f2-876e-080dfa55d64c 1798894364315721557",
+    "vllm 3c0e51d7-6b1a-4f0e-9d52-7a41c8e2b906 1798894371208455130",
+)
+
 
 def is_shown(lines, output):
     """Whether `output` is `lines`, but for numbers, blank space and what `...` leaves out."""
@@ -105,5 +111,5 @@ class Reader:
         """Stands in for two engines, and for their server if the page has started none."""
         if not os.path.exists(path):
             self._serve(["--socket", path, "--size", "1MiB"])
-        for replica in () if status(path)["pools"] else ("replica-0", "replica-1"):
+        for replica in () if status(path)["pools"] else ENGINE_NAMES:
             self._machine.client(path, attachment=replica, timeout=PATIENCE).play(topic("chat", 8))
