@@ -20,7 +20,7 @@ constexpr auto kInspectionInterval = std::chrono::milliseconds(100);
 
 }  // namespace
 
-const Segment& DiskCatalog::Page::segment() const { return *shelf_->segment; }
+const DiskSegment& DiskCatalog::Page::segment() const { return *shelf_->segment; }
 
 DiskCatalog::DiskCatalog(StoreDirectory directory, int64_t bytes)
     : budget_(bytes - StoreDirectory::kOverheadBytes), directory_(std::move(directory)) {}
@@ -36,10 +36,10 @@ DiskCatalog::~DiskCatalog() {
 
 absl::Status DiskCatalog::Load() {
   const MutexLock lock(mutex_);
-  KVTIER_ASSIGN_OR_RETURN(std::vector<std::unique_ptr<Segment>> segments,
+  KVTIER_ASSIGN_OR_RETURN(std::vector<std::unique_ptr<DiskSegment>> segments,
                           directory_.OpenSegments());
-  std::vector<std::unique_ptr<Segment>> too_large;
-  for (std::unique_ptr<Segment>& segment : segments) {
+  std::vector<std::unique_ptr<DiskSegment>> too_large;
+  for (std::unique_ptr<DiskSegment>& segment : segments) {
     if (segment->shape().file_bytes() > budget_) {
       too_large.push_back(std::move(segment));
       continue;
@@ -52,11 +52,11 @@ absl::Status DiskCatalog::Load() {
 }
 
 // Deletes the segments that exceed the budget each by itself, and then the least recently used.
-absl::Status DiskCatalog::Shrink(const std::vector<std::unique_ptr<Segment>>& too_large) {
+absl::Status DiskCatalog::Shrink(const std::vector<std::unique_ptr<DiskSegment>>& too_large) {
   if (too_large.empty() && UnusedBytes() >= 0) return absl::OkStatus();
   int64_t pages = by_key_.size();
   int64_t bytes = budget_ - UnusedBytes();
-  for (const std::unique_ptr<Segment>& segment : too_large) {
+  for (const std::unique_ptr<DiskSegment>& segment : too_large) {
     if (const auto entries = segment->ReadIndex(); entries.ok()) pages += entries->size();
     bytes += segment->shape().file_bytes();
     KVTIER_RETURN_IF_ERROR(directory_.Delete(*segment));
@@ -81,8 +81,8 @@ absl::Status DiskCatalog::Shrink(const std::vector<std::unique_ptr<Segment>>& to
 }
 
 absl::Status DiskCatalog::LoadShelf(Shelf& shelf) {
-  KVTIER_ASSIGN_OR_RETURN(std::vector<Segment::Entry> entries, shelf.segment->Recover());
-  for (Segment::Entry& entry : entries) {
+  KVTIER_ASSIGN_OR_RETURN(std::vector<DiskSegment::Entry> entries, shelf.segment->Recover());
+  for (DiskSegment::Entry& entry : entries) {
     // Whatever the files say, the counter must never reach the limit.
     entry.header.stamp = std::min(entry.header.stamp, kStampLimit / 2);
     Page* page = Place(shelf, entry.cell, std::move(entry.header));
@@ -383,7 +383,7 @@ void DiskCatalog::Grow(SegmentShape shape) {
     ++changes_;
     changed_.NotifyAll();
   };
-  absl::StatusOr<std::unique_ptr<Segment>> segment;
+  absl::StatusOr<std::unique_ptr<DiskSegment>> segment;
   Unlocked(mutex_, [&] {
     do {
       segment = directory_.CreateSegment(shape);

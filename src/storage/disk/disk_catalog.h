@@ -30,7 +30,7 @@ class DiskCatalog {
   // While a caller holds a page, its cell is not reused, even if the key is replaced or erased.
   class Page {
    public:
-    const Segment& segment() const;
+    const DiskSegment& segment() const;
     int64_t cell() const { return cell_; }
     uint64_t checksum() const { return header_.page_checksum; }
 
@@ -82,7 +82,7 @@ class DiskCatalog {
  private:
   // A segment and what is in it.
   struct Shelf {
-    std::unique_ptr<Segment> segment;
+    std::unique_ptr<DiskSegment> segment;
     std::vector<std::unique_ptr<Page>> pages;  // By cell, up to the last that was ever used.
     std::vector<int64_t> free_cells;           // The gaps in `pages`.
     int64_t holds = 0;
@@ -90,7 +90,7 @@ class DiskCatalog {
   };
 
   absl::Status LoadShelf(Shelf& shelf) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Shrink(const std::vector<std::unique_ptr<Segment>>& too_large)
+  absl::Status Shrink(const std::vector<std::unique_ptr<DiskSegment>>& too_large)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string Inspect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Page* Place(Shelf& shelf, int64_t cell, RecordHeader header)

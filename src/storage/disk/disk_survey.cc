@@ -25,7 +25,7 @@ constexpr int64_t kBatchPages = 4096;
 // A cell that is rewritten during each of these reads is left out.
 constexpr int kMostReads = 3;
 
-using Entries = std::vector<Segment::Entry>;
+using Entries = std::vector<DiskSegment::Entry>;
 
 class DiskSurvey {
  public:
@@ -33,7 +33,7 @@ class DiskSurvey {
       : directory_(directory), depth_(depth), queue_(io_uring), report_(report) {}
 
   absl::Status AddSegment(const std::string& name) {
-    const absl::StatusOr<std::unique_ptr<Segment>> opened = OpenSettled(name);
+    const absl::StatusOr<std::unique_ptr<DiskSegment>> opened = OpenSettled(name);
     if (absl::IsNotFound(opened.status())) return absl::OkStatus();
     const int64_t length = InfoOf(name).st_size;
     *report_.used_bytes += length;
@@ -42,7 +42,7 @@ class DiskSurvey {
       return absl::OkStatus();
     }
     KVTIER_RETURN_IF_ERROR(opened.status());
-    const Segment& segment = **opened;
+    const DiskSegment& segment = **opened;
     if (length < segment.shape().file_bytes() && directory_.Holds(segment)) {
       AddDamage(report_, name,
                 absl::StrCat("the file was cut to ", length, " of its ",
@@ -65,9 +65,9 @@ class DiskSurvey {
   }
 
   // A new file gets its header once all its space is claimed, so this waits while it grows.
-  absl::StatusOr<std::unique_ptr<Segment>> OpenSettled(const std::string& name) const {
+  absl::StatusOr<std::unique_ptr<DiskSegment>> OpenSettled(const std::string& name) const {
     for (std::pair<ino_t, blkcnt_t> last = {0, -1};; absl::SleepFor(kNewFilePause)) {
-      absl::StatusOr<std::unique_ptr<Segment>> segment = directory_.OpenSegment(name);
+      absl::StatusOr<std::unique_ptr<DiskSegment>> segment = directory_.OpenSegment(name);
       if (!absl::IsDataLoss(segment.status())) return segment;
       const struct stat info = InfoOf(name);
       const std::pair now(info.st_ino, info.st_blocks);
@@ -75,7 +75,7 @@ class DiskSurvey {
     }
   }
 
-  absl::StatusOr<Entries> ReadIndex(const Segment& segment) {
+  absl::StatusOr<Entries> ReadIndex(const DiskSegment& segment) {
     std::vector<int64_t> suspects;
     KVTIER_ASSIGN_OR_RETURN(Entries entries, segment.ReadIndex(&suspects));
     if (suspects.empty()) return entries;
@@ -90,7 +90,7 @@ class DiskSurvey {
     return entries;
   }
 
-  absl::Status AddPages(const Segment& segment, Entries entries) {
+  absl::Status AddPages(const DiskSegment& segment, Entries entries) {
     const int64_t stride = segment.shape().cell_bytes();
     const size_t batch = std::clamp<int64_t>(kBatchBytes / stride, 1, kBatchPages);
     // Shared, since direct I/O on private memory can go astray when another thread forks.
@@ -115,8 +115,8 @@ class DiskSurvey {
   }
 
   // `memory` has a cell's room for each entry.
-  std::vector<absl::Status> CheckPages(const Segment& segment,
-                                       absl::Span<const Segment::Entry> entries,
+  std::vector<absl::Status> CheckPages(const DiskSegment& segment,
+                                       absl::Span<const DiskSegment::Entry> entries,
                                        std::byte* memory) {
     const auto page = [&, shape = segment.shape()](size_t i) {
       return absl::MakeSpan(memory + i * shape.cell_bytes(), shape.page_bytes);
@@ -139,7 +139,7 @@ class DiskSurvey {
 
   // A writer clears a cell's header before it touches the page, and never repeats a stamp. So a
   // header that is the same after the read as before it stood throughout.
-  absl::Status AddPage(const Segment& segment, const Segment::Entry& entry,
+  absl::Status AddPage(const DiskSegment& segment, const DiskSegment::Entry& entry,
                        const absl::Status& result, Entries& rewritten) {
     if (result.ok()) {
       ++report_.pages[entry.header.page_bytes];
@@ -156,7 +156,7 @@ class DiskSurvey {
     return absl::OkStatus();
   }
 
-  static std::string PlaceOf(const Segment& segment, int64_t cell) {
+  static std::string PlaceOf(const DiskSegment& segment, int64_t cell) {
     return absl::StrCat(segment.name(), ", cell ", cell);
   }
 

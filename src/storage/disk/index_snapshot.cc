@@ -12,7 +12,7 @@ namespace {
 // Two writes this close may leave a file the same time of change.
 constexpr absl::Duration kFileClockTick = absl::Seconds(2);
 
-absl::Time ChangeTime(const Segment& segment) {
+absl::Time ChangeTime(const DiskSegment& segment) {
   struct stat info {};
   if (fstat(segment.file().fd(), &info) != 0) return absl::InfiniteFuture();
   return absl::TimeFromTimespec(info.st_mtim);
@@ -23,11 +23,11 @@ absl::Time ChangeTime(const Segment& segment) {
 struct IndexSnapshot::Index {
   bool IsCurrent() const { return is_settled && ChangeTime(*segment) == changed; }
 
-  std::unique_ptr<Segment> segment;
+  std::unique_ptr<DiskSegment> segment;
   absl::Time changed;
   bool is_settled = false;  // Any later write has moved that time.
-  std::vector<Segment::Entry> entries;
-  absl::flat_hash_map<std::string_view, const Segment::Entry*> by_key;
+  std::vector<DiskSegment::Entry> entries;
+  absl::flat_hash_map<std::string_view, const DiskSegment::Entry*> by_key;
 };
 
 // While a key is being replaced it has two pages, of which that with the greater stamp counts.
@@ -51,8 +51,8 @@ absl::StatusOr<std::shared_ptr<const IndexSnapshot::Index>> IndexSnapshot::Read(
   index->is_settled = index->changed + kFileClockTick < absl::Now();
   KVTIER_ASSIGN_OR_RETURN(index->entries, index->segment->ReadIndex());
   index->by_key.reserve(index->entries.size());
-  for (const Segment::Entry& entry : index->entries) {
-    const Segment::Entry*& newest = index->by_key[entry.header.key];
+  for (const DiskSegment::Entry& entry : index->entries) {
+    const DiskSegment::Entry*& newest = index->by_key[entry.header.key];
     if (newest == nullptr || newest->header.stamp < entry.header.stamp) newest = &entry;
   }
   return index;

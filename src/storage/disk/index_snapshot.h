@@ -16,7 +16,8 @@ namespace kvtier::internal {
 class IndexSnapshot {
  public:
   struct Place {
-    const Segment* segment = nullptr;  // Null for an absent key. It lives as long as the snapshot.
+    const DiskSegment* segment =
+        nullptr;  // Null for an absent key. It lives as long as the snapshot.
     int64_t cell = 0;
   };
 

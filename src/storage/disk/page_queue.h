@@ -22,7 +22,7 @@ class PageQueue {
   struct Request {
     size_t id = 0;
     bool write = false;
-    const Segment* segment = nullptr;
+    const DiskSegment* segment = nullptr;
     int64_t cell = 0;
     absl::Span<std::byte> page;
   };

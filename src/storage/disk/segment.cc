@@ -75,8 +75,8 @@ SegmentShape SegmentShape::Fitting(int64_t page_bytes, int64_t file_bytes) {
   return shape;
 }
 
-Segment::Segment(const File& directory, std::string name, SegmentShape shape, File file,
-                 FileAccess access)
+DiskSegment::DiskSegment(const File& directory, std::string name, SegmentShape shape, File file,
+                         FileAccess access)
     : name_(std::move(name)),
       shape_(shape),
       file_(std::move(file)),
@@ -84,8 +84,10 @@ Segment::Segment(const File& directory, std::string name, SegmentShape shape, Fi
                        ? directory.OpenChild(name_.c_str(), ModeOf(access) | O_DIRECT)
                        : File(-1, directory.calls())) {}
 
-absl::StatusOr<std::unique_ptr<Segment>> Segment::Create(const File& directory, std::string name,
-                                                         SegmentShape shape, bool direct_io) {
+absl::StatusOr<std::unique_ptr<DiskSegment>> DiskSegment::Create(const File& directory,
+                                                                 std::string name,
+                                                                 SegmentShape shape,
+                                                                 bool direct_io) {
   File file = directory.OpenChild(name.c_str(), O_RDWR | O_CREAT | O_EXCL);
   if (!file.is_open() && errno == EEXIST) return absl::AlreadyExistsError(name);
   if (!file.is_open()) return DiskError(errno, "cannot create a file of the disk store");
@@ -95,12 +97,13 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Create(const File& directory, 
     unlinkat(directory.fd(), name.c_str(), 0);
     return status;
   }
-  return absl::WrapUnique(
-      new Segment(directory, std::move(name), shape, std::move(file), {.direct_io = direct_io}));
+  return absl::WrapUnique(new DiskSegment(directory, std::move(name), shape, std::move(file),
+                                          {.direct_io = direct_io}));
 }
 
-absl::StatusOr<std::unique_ptr<Segment>> Segment::Open(const File& directory, std::string name,
-                                                       FileAccess access) {
+absl::StatusOr<std::unique_ptr<DiskSegment>> DiskSegment::Open(const File& directory,
+                                                               std::string name,
+                                                               FileAccess access) {
   // Opening a pipe of that name must not wait.
   File file = directory.OpenChild(name.c_str(), ModeOf(access) | O_NONBLOCK);
   if (!file.is_open()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot open ", name));
@@ -109,10 +112,11 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Open(const File& directory, st
   FileHeader header{};
   KVTIER_RETURN_IF_ERROR(file.Read(0, absl::MakeSpan(header)).status());
   KVTIER_ASSIGN_OR_RETURN(const SegmentShape shape, DecodeShape(header, name));
-  return absl::WrapUnique(new Segment(directory, std::move(name), shape, std::move(file), access));
+  return absl::WrapUnique(
+      new DiskSegment(directory, std::move(name), shape, std::move(file), access));
 }
 
-absl::StatusOr<std::vector<Segment::Entry>> Segment::ReadIndex(
+absl::StatusOr<std::vector<DiskSegment::Entry>> DiskSegment::ReadIndex(
     std::vector<int64_t>* bad_cells) const {
   struct stat info {};
   if (fstat(file_.fd(), &info) != 0) return absl::ErrnoToStatus(errno, name_);
@@ -141,7 +145,7 @@ absl::StatusOr<std::vector<Segment::Entry>> Segment::ReadIndex(
   return entries;
 }
 
-absl::StatusOr<std::vector<Segment::Entry>> Segment::Recover() const {
+absl::StatusOr<std::vector<DiskSegment::Entry>> DiskSegment::Recover() const {
   std::vector<int64_t> bad_cells;
   KVTIER_ASSIGN_OR_RETURN(std::vector<Entry> entries, ReadIndex(&bad_cells));
   absl::Status status;
@@ -155,18 +159,18 @@ absl::StatusOr<std::vector<Segment::Entry>> Segment::Recover() const {
   return entries;
 }
 
-absl::StatusOr<EncodedHeader> Segment::ReadHeader(int64_t cell) const {
+absl::StatusOr<EncodedHeader> DiskSegment::ReadHeader(int64_t cell) const {
   EncodedHeader header{};
   KVTIER_RETURN_IF_ERROR(
       file_.Read(SegmentShape::header_offset(cell), absl::MakeSpan(header)).status());
   return header;
 }
 
-absl::Status Segment::WriteHeader(int64_t cell, const RecordHeader& header) const {
+absl::Status DiskSegment::WriteHeader(int64_t cell, const RecordHeader& header) const {
   return file_.Write(SegmentShape::header_offset(cell), EncodeHeader(header));
 }
 
-absl::Status Segment::ClearHeader(int64_t cell) const {
+absl::Status DiskSegment::ClearHeader(int64_t cell) const {
   return file_.Write(SegmentShape::header_offset(cell), kEmptyCell);
 }
 

@@ -41,7 +41,7 @@ struct FileAccess {
 };
 
 // One file of a disk store. Threads may work on different cells at once.
-class Segment {
+class DiskSegment {
  public:
   struct Entry {
     int64_t cell;
@@ -50,13 +50,14 @@ class Segment {
 
   // Claims the file's whole space. A failure leaves no new file. AlreadyExists if the name is
   // taken.
-  static absl::StatusOr<std::unique_ptr<Segment>> Create(const File& directory, std::string name,
-                                                         SegmentShape shape, bool direct_io);
+  static absl::StatusOr<std::unique_ptr<DiskSegment>> Create(const File& directory,
+                                                             std::string name, SegmentShape shape,
+                                                             bool direct_io);
 
   // Changes nothing. DataLoss if the header is damaged or was never written, FailedPrecondition
   // if it is of another version.
-  static absl::StatusOr<std::unique_ptr<Segment>> Open(const File& directory, std::string name,
-                                                       FileAccess access);
+  static absl::StatusOr<std::unique_ptr<DiskSegment>> Open(const File& directory, std::string name,
+                                                           FileAccess access);
 
   // Returns the pages that the index lists, by cell. It leaves out entries that are damaged or lie
   // past the end of a file that was cut, and adds their cells to `bad_cells` unless that is null.
@@ -75,8 +76,8 @@ class Segment {
   const File& direct_file() const { return direct_file_; }
 
  private:
-  Segment(const File& directory, std::string name, SegmentShape shape, File file,
-          FileAccess access);
+  DiskSegment(const File& directory, std::string name, SegmentShape shape, File file,
+              FileAccess access);
 
   std::string name_;
   SegmentShape shape_;

@@ -81,7 +81,7 @@ absl::Status StoreDirectory::CheckContent() const {
 // A file that has been removed since it was listed passes.
 absl::Status StoreDirectory::CheckIsSegment(const std::string& name) const {
   if (IsSegmentName(name)) {
-    const absl::Status status = Segment::Open(directory_, name, {.read_only = true}).status();
+    const absl::Status status = DiskSegment::Open(directory_, name, {.read_only = true}).status();
     if (status.ok() || absl::IsNotFound(status)) return absl::OkStatus();
   }
   return absl::FailedPreconditionError(
@@ -160,21 +160,21 @@ absl::StatusOr<std::vector<std::string>> StoreDirectory::ListSegments() const {
   return names;
 }
 
-absl::StatusOr<std::unique_ptr<Segment>> StoreDirectory::OpenSegment(
+absl::StatusOr<std::unique_ptr<DiskSegment>> StoreDirectory::OpenSegment(
     const std::string& name) const {
-  return Segment::Open(directory_, name, access_);
+  return DiskSegment::Open(directory_, name, access_);
 }
 
-bool StoreDirectory::Holds(const Segment& segment) const {
+bool StoreDirectory::Holds(const DiskSegment& segment) const {
   return directory_.HasChild(segment.name().c_str(), segment.file());
 }
 
-absl::StatusOr<std::vector<std::unique_ptr<Segment>>> StoreDirectory::OpenSegments() {
+absl::StatusOr<std::vector<std::unique_ptr<DiskSegment>>> StoreDirectory::OpenSegments() {
   KVTIER_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListSegments());
-  std::vector<std::unique_ptr<Segment>> segments;
+  std::vector<std::unique_ptr<DiskSegment>> segments;
   std::vector<std::string> leftovers;
   for (const std::string& name : names) {
-    absl::StatusOr<std::unique_ptr<Segment>> segment = OpenSegment(name);
+    absl::StatusOr<std::unique_ptr<DiskSegment>> segment = OpenSegment(name);
     if (segment.ok()) {
       segments.push_back(*std::move(segment));
     } else if (absl::IsDataLoss(segment.status())) {
@@ -187,18 +187,18 @@ absl::StatusOr<std::vector<std::unique_ptr<Segment>>> StoreDirectory::OpenSegmen
   return segments;
 }
 
-absl::StatusOr<std::unique_ptr<Segment>> StoreDirectory::CreateSegment(SegmentShape shape) {
+absl::StatusOr<std::unique_ptr<DiskSegment>> StoreDirectory::CreateSegment(SegmentShape shape) {
   if (const absl::Status status = EnsureFormat(); !status.ok()) {
     return absl::IsResourceExhausted(status) ? status : absl::UnavailableError(status.message());
   }
   for (int number = 0;; ++number) {
-    absl::StatusOr<std::unique_ptr<Segment>> segment =
-        Segment::Create(directory_, absl::StrCat(kSegmentPrefix, number), shape, access_.direct_io);
+    absl::StatusOr<std::unique_ptr<DiskSegment>> segment = DiskSegment::Create(
+        directory_, absl::StrCat(kSegmentPrefix, number), shape, access_.direct_io);
     if (!absl::IsAlreadyExists(segment.status())) return segment;
   }
 }
 
-absl::Status StoreDirectory::Delete(const Segment& segment) {
+absl::Status StoreDirectory::Delete(const DiskSegment& segment) {
   return Holds(segment) ? Unlink(segment.name()) : absl::OkStatus();
 }
 

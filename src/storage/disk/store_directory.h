@@ -33,17 +33,17 @@ class StoreDirectory {
 
   bool HasFormatFile() const;
   absl::StatusOr<std::vector<std::string>> ListSegments() const;
-  absl::StatusOr<std::unique_ptr<Segment>> OpenSegment(const std::string& name) const;
+  absl::StatusOr<std::unique_ptr<DiskSegment>> OpenSegment(const std::string& name) const;
   // False once somebody has removed its file.
-  bool Holds(const Segment& segment) const;
+  bool Holds(const DiskSegment& segment) const;
 
   // The rest are for a writer.
 
   // Opens all segments. If none is refused, deletes those without a valid header.
-  absl::StatusOr<std::vector<std::unique_ptr<Segment>>> OpenSegments();
-  absl::StatusOr<std::unique_ptr<Segment>> CreateSegment(SegmentShape shape);
+  absl::StatusOr<std::vector<std::unique_ptr<DiskSegment>>> OpenSegments();
+  absl::StatusOr<std::unique_ptr<DiskSegment>> CreateSegment(SegmentShape shape);
   // Spares a file that has taken the segment's name.
-  absl::Status Delete(const Segment& segment);
+  absl::Status Delete(const DiskSegment& segment);
 
  private:
   StoreDirectory(std::string path, File directory, FileAccess access)
