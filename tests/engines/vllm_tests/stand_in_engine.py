@@ -252,3 +252,26 @@ def check_reply(request):
 
 def prompt(seed, length):
     return random.Random(seed).choices(range(1000), k=length)
+
+
+def play_random_traffic(engine, link):
+    """Checks every reply, and that nothing leaks. Returns the requests that finished."""
+    chance = random.Random(0)
+    link.lag = lambda direction, rank: chance.choice([0, 0, 1, 3, 10])
+    link.fault = lambda direction, rank: chance.choice([None] * 30 + ["at once", "midway"])
+    served, live = [], []
+    while len(served) < 150:
+        if len(live) < 5:
+            tokens = prompt(chance.randrange(8), chance.randrange(20, 260))
+            live.append(engine.add(tokens + prompt(chance.random(), 10), chance.randrange(1, 40)))
+        if chance.random() < 0.02:
+            engine.core.abort_requests([live.pop(chance.randrange(len(live))).request_id])
+        if chance.random() < 0.003:
+            engine.core.reset_prefix_cache(reset_connector=True)
+        engine.step()
+        served += (request for request in live if request.is_finished())
+        live = [request for request in live if not request.is_finished()]
+    engine.check_nothing_leaked()
+    for request in served + live:
+        check_reply(request)
+    return served

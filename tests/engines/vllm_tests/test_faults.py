@@ -1,9 +1,7 @@
 """Failures, aborts, preemption, resets and sleep cost no correctness and leak nothing."""
 
-import random
-
 import pytest
-from stand_in_engine import check_reply, prompt
+from stand_in_engine import check_reply, play_random_traffic, prompt
 
 FAULTS = pytest.mark.parametrize("fault", ["at once", "midway"])
 
@@ -162,24 +160,7 @@ def test_sleep(link, warm, reset, reused):
 )
 def test_everything_at_once(link, start, options):
     """Conversations in too little memory, with late and failing transfers, aborts and resets."""
-    chance = random.Random(0)
     engine = start(**{"gpu_blocks": 32, "cpu_blocks_to_use": 60} | options)
-    link.lag = lambda direction, rank: chance.choice([0, 0, 1, 3, 10])
-    link.fault = lambda direction, rank: chance.choice([None] * 30 + ["at once", "midway"])
-    served, live = [], []
-    while len(served) < 150:
-        if len(live) < 5:
-            tokens = prompt(chance.randrange(8), chance.randrange(20, 260))
-            live.append(engine.add(tokens + prompt(chance.random(), 10), chance.randrange(1, 40)))
-        if chance.random() < 0.02:
-            engine.core.abort_requests([live.pop(chance.randrange(len(live))).request_id])
-        if chance.random() < 0.003:
-            engine.core.reset_prefix_cache(reset_connector=True)
-        engine.step()
-        served += (request for request in live if request.is_finished())
-        live = [request for request in live if not request.is_finished()]
-    engine.check_nothing_leaked()
-    for request in served + live:
-        check_reply(request)
+    play_random_traffic(engine, link)
     assert engine.metrics["vllm:kv_offload_load_bytes"] > 0
     assert engine.metrics["vllm:kv_offload_kvtier_evictions"] > 0

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import random
 import subprocess
 import time
 
 import pytest
 from host_server import eventually
-from stand_in_engine import Engine, check_reply, prompt
+from stand_in_engine import Engine, play_random_traffic, prompt
 from stand_in_worker import IS_0_35
 from test_hints import hint
 from vllm.config import KVEventsConfig, LoRAConfig
@@ -184,25 +183,8 @@ def test_a_retained_prompt_is_stored_at_once(start):
     ids=str,
 )
 def test_random_traffic_reuses_only_right_bytes(link, start, options):
-    chance = random.Random(0)
     engine = start(connector=True, gpu_blocks=32, cpu_blocks_to_use=60, **options)
-    link.lag = lambda direction, rank: chance.choice([0, 0, 1, 3, 10])
-    link.fault = lambda direction, rank: chance.choice([None] * 30 + ["at once", "midway"])
-    served, live = [], []
-    while len(served) < 150:
-        if len(live) < 5:
-            tokens = prompt(chance.randrange(8), chance.randrange(20, 260))
-            live.append(engine.add(tokens + prompt(chance.random(), 10), chance.randrange(1, 40)))
-        if chance.random() < 0.02:
-            engine.core.abort_requests([live.pop(chance.randrange(len(live))).request_id])
-        if chance.random() < 0.003:
-            engine.core.reset_prefix_cache(reset_connector=True)
-        engine.step()
-        served += (request for request in live if request.is_finished())
-        live = [request for request in live if not request.is_finished()]
-    engine.check_nothing_leaked()
-    for request in served + live:
-        check_reply(request)
+    served = play_random_traffic(engine, link)
     assert sum(request.num_preemptions for request in served) > 0
     assert engine.metrics["vllm:kv_offload_load_bytes"] > 0
     assert engine.metrics["vllm:kv_offload_kvtier_evictions"] > 0
